@@ -1,0 +1,102 @@
+"""The cases through spnet-jax's own code and default settings.
+
+Each function prepares a case and returns the work to time. That returns numbers to compare.
+"""
+
+import itertools
+
+import jax
+import numpy as np
+from flax import nnx
+
+import spnet_jax
+from benchmarks import cases
+from spnet_jax import parallel
+from spnet_jax.data.pipeline import Batch, training_batches
+from spnet_jax.data.sources import open_dataset
+from spnet_jax.evaluation.scoring import score
+from spnet_jax.runs import build_model
+from spnet_jax.runtime import keep_freed_memory
+from spnet_jax.training.optimizer import make_optimizer
+from spnet_jax.training.plan import Phase
+from spnet_jax.training.state import TrainState
+from spnet_jax.training.step import make_step, trained_names
+from spnet_jax.weights import bind, weights_of
+
+
+def start(setting):
+    if not setting.gpu:
+        keep_freed_memory()  # as the commands do
+
+
+def device_memory():
+    return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"]
+
+
+def _prepare(setting):
+    config = spnet_jax.load_config("ade20k/spnet50", f"data.root={setting.folder}")
+    model = nnx.eval_shape(lambda: build_model(config, cases.CLASSES))
+    spnet_jax.load_torch_weights(model, setting.folder / "weights.safetensors")
+    return config, bind(model, weights_of(model), jax.random.key(0))
+
+
+def train_step(setting):
+    (config, model), phase, mesh = _prepare(setting), Phase("joint", 0, 10**6), parallel.make_mesh()
+    weights, (images, labels) = weights_of(model), setting.batch()
+    optimizer = make_optimizer(config.train, phase).init(
+        {name: weights[name] for name in trained_names(model, phase)}
+    )
+    state = parallel.replicate(TrainState(weights, {}, optimizer, np.int32(0), np.int32(0)), mesh)
+    step = make_step(model, config, phase, np.ones(cases.CLASSES, np.float32), mesh)
+
+    def work():
+        nonlocal state
+        losses = []
+        for _ in range(setting.repeats):
+            state, metrics = step(
+                state, parallel.shard(Batch(images, labels.astype(np.uint16)), mesh)
+            )
+            losses.append(metrics["loss"])
+        jax.block_until_ready(state)
+        return [float(losses[0])]
+
+    return work
+
+
+def inference(setting):
+    model, images = _prepare(setting)[1], spnet_jax.normalize(setting.batch()[0])
+    model.eval()
+    graph, state = nnx.split(model)
+    forward = jax.jit(lambda state, images: nnx.merge(graph, state)(images))
+
+    def work():
+        for _ in range(setting.repeats):
+            logits = forward(state, images)
+        return np.asarray(logits[0, 200, 300]).tolist()
+
+    return work
+
+
+def multiscale_eval(setting):
+    config, model = _prepare(setting)
+    predictor, dataset = spnet_jax.Predictor(model, **dict(config.eval)), open_dataset(config.data)
+    return lambda: (
+        score(predictor, dataset.split("val"), dataset.classes).tally.confusion.sum(0).tolist()
+    )
+
+
+def input_pipeline(setting):
+    config = spnet_jax.load_config(
+        "ade20k/spnet50", f"data.root={setting.folder}", "augment.rotation=10", "augment.blur=true"
+    )
+    split = open_dataset(config.data).split("train")
+
+    def work():
+        with training_batches(split, config) as batches:
+            labels = [
+                batch.labels[:, ::16, ::16]
+                for batch in itertools.islice(batches, cases.PIPELINE_BATCHES)
+            ]
+        return [float(np.mean(np.array(labels) < cases.CLASSES))]
+
+    return work

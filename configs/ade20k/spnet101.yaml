@@ -1,0 +1,4 @@
+extends: ade20k/spnet50
+model:
+  name: spnet101
+  pretrained: timm/resnet101s.gluon_in1k

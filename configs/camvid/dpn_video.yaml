@@ -1,0 +1,4 @@
+extends: camvid/dpn
+model:
+  refiner:
+    video: true

@@ -1,0 +1,4 @@
+extends: camvid/spnet18_refiner
+model:
+  refiner:
+    video: true

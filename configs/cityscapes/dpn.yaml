@@ -1,0 +1,3 @@
+extends: voc/dpn
+data:
+  name: cityscapes

@@ -1,0 +1,17 @@
+from . import models as models
+from . import nn as nn
+from .config import load_config as load_config
+from .errors import UserError as UserError
+from .evaluation.predictor import Predictor as Predictor
+from .models import DPN as DPN
+from .models import DilatedResNet as DilatedResNet
+from .models import SPNet as SPNet
+from .models import create_model as create_model
+from .models import normalize as normalize
+from .nn import MixedPoolingModule as MixedPoolingModule
+from .nn import Refiner as Refiner
+from .nn import StripPoolingModule as StripPoolingModule
+from .nn import strip_pool as strip_pool
+from .runs import load_model as load_model
+from .torch_weights import load_torch_weights as load_torch_weights
+from .training.launch import train as train

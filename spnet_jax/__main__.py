@@ -1,0 +1,3 @@
+from spnet_jax.cli import main
+
+main()

@@ -1,0 +1,154 @@
+"""A run's Orbax checkpoints.
+
+Every device holds the whole state, so one host writes plain arrays and any number of hosts can read
+them. A step's folder counts only once its `info.json` is there, which is written last and deleted
+first. That needs no rename, so it holds in a bucket too.
+"""
+
+import itertools
+import logging
+import zlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from spnet_jax.errors import UserError
+from spnet_jax.files import PathLike, absolute, write_whole
+from spnet_jax.snapshot import Info, NewerFormatError, Snapshot
+from spnet_jax.weights import Weights
+
+_PARTS = ("weights", "average", "optimizer")
+_logger = logging.getLogger(__name__)
+
+
+class DamagedError(UserError):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, run_dir: PathLike) -> None:
+        self.folder = absolute(run_dir) / "checkpoints"
+
+    def steps(self) -> list[int]:
+        return [step for step in self._folders() if self._info_path(step).exists()]
+
+    def save(self, snapshot: Snapshot) -> None:
+        step, checksums = snapshot.info.step, {}
+        try:
+            for part in _PARTS:
+                if arrays := getattr(snapshot, part):
+                    with _checkpointer() as checkpointer:
+                        checkpointer.save(self.folder / str(step) / part, dict(arrays), force=True)
+                    checksums[part] = _checksum(arrays)
+            info = snapshot.info.model_copy(update={"checksums": checksums})
+            write_whole(self._info_path(step), info.model_dump_json(indent=1).encode())
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
+            raise UserError(
+                f"Could not write the checkpoint of step {step} in {self.folder}: {_first_line(error)}. Earlier "
+                "checkpoints are whole. If the disk is full, free some space; then run the same command again."
+            ) from error
+
+    def load(self, step: int, *, for_training: bool = False) -> Snapshot:
+        """Without `for_training`, only the weights that a model is built from are read."""
+        try:
+            info = Info.parse(self._info_path(step).read_text(), self.folder / str(step))
+            wanted = (
+                info.checksums
+                if for_training
+                else ["average" if "average" in info.checksums else "weights"]
+            )
+            parts = {
+                part: _restore(self.folder / str(step) / part, info.checksums[part])
+                for part in wanted
+            }
+        except NewerFormatError:
+            raise
+        except (
+            Exception
+        ) as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+            raise DamagedError(
+                f"The checkpoint {self.folder / str(step)} is damaged ({_first_line(error)})."
+            ) from error
+        return Snapshot(info, **parts) if for_training else Snapshot(info, *parts.values())
+
+    def load_latest(self, *, for_training: bool = False) -> Snapshot | None:
+        """The newest whole checkpoint, or None if there is none at all."""
+        damaged: dict[int, DamagedError] = {}
+        # Listed afresh each time: a trainer may delete a step while we read it.
+        while untried := set(self.steps()) - set(damaged):
+            try:
+                snapshot = self.load(max(untried), for_training=for_training)
+            except DamagedError as error:
+                damaged[max(untried)] = error
+                continue
+            for step in sorted(set(damaged) & set(self.steps())):
+                _logger.warning("%s Using step %d instead.", damaged[step], snapshot.info.step)
+            return snapshot
+        if damaged:
+            raise UserError(
+                f"{damaged[max(damaged)]} No earlier one is whole. Restore it from a copy, or use a new run_dir."
+            )
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Moves later folders out of the way, whole: they are damaged, or their saving was cut short."""
+        complete = self.steps()
+        for later in [s for s in self._folders() if s > step]:
+            if later not in complete and self._was_cut_short(later):
+                (self.folder / str(later)).rmtree()
+                continue
+            targets = (self.folder / f"damaged-{later}-{n}" for n in itertools.count(1))
+            target = next(path for path in targets if not path.exists())
+            (self.folder / str(later)).rename(target)
+            _logger.warning("The damaged checkpoint of step %d is kept as %s.", later, target)
+
+    def prune(self, keep: Collection[int]) -> None:
+        """Keeps `keep` and the newest two, so that damage to the newest can be survived."""
+        for step in set(self._folders()) - {*keep, *self.steps()[-2:]}:
+            self._info_path(step).unlink(missing_ok=True)
+            (self.folder / str(step)).rmtree()
+
+    def _was_cut_short(self, step: int) -> bool:
+        return not (self.folder / str(step) / "optimizer").exists()
+
+    def _folders(self) -> list[int]:
+        entries: Iterable[epath.Path] = self.folder.iterdir() if self.folder.exists() else ()
+        return sorted(int(path.name) for path in entries if path.name.isdecimal())
+
+    def _info_path(self, step: int) -> epath.Path:
+        return self.folder / str(step) / "info.json"
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"host{me}"
+    )
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )
+
+
+def _restore(path: epath.Path, checksum: int) -> dict[str, Any]:
+    with _checkpointer() as checkpointer:
+        arrays = checkpointer.restore(path)
+    if _checksum(arrays) != checksum:
+        raise ValueError(f"the checksum of its {path.name} is wrong")
+    return arrays
+
+
+def _checksum(arrays: Weights) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(
+            np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum)
+        )
+    return checksum
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error.__cause__ or error).partition("\n")[0].partition(" [")[0][:300]

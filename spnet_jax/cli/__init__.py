@@ -1,0 +1,57 @@
+"""The `spnet` command. Each subcommand's module loads only when it runs, so `--help` is instant."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from spnet_jax.cli.parser import parse
+from spnet_jax.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    import jax
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    from spnet_jax.runtime import prepare_process
+
+    prepare_process()
+    logger = logging.getLogger("spnet_jax")
+    logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
+    logger.handlers[0].addFilter(
+        lambda _: not jax.distributed.is_initialized() or jax.process_index() == 0
+    )
+    logger.setLevel(logging.INFO)
+    try:
+        with logging_redirect_tqdm([logger]):
+            importlib.import_module(f"spnet_jax.cli.{arguments.module}").run(arguments)
+    except UserError as error:
+        _fail(str(error), 2)
+    except OSError as error:
+        _fail(
+            f"{error}. Check the path, its permissions and the free disk space, then run the command again.",
+            2,
+        )
+    except KeyboardInterrupt:
+        _fail("Interrupted.", 130)
+    except Exception as error:
+        if not jax.distributed.is_initialized():
+            raise
+        logger.debug("The error in full:", exc_info=True)
+        _fail(
+            f"This host stops, most likely because another has died. Start them all again to resume.\n{error!r}",
+            1,
+        )
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    import jax
+
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    if jax.distributed.is_initialized():
+        os._exit(status)  # a normal exit would wait for the other hosts, which are waiting for us
+    sys.exit(status)

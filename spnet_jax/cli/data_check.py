@@ -1,0 +1,29 @@
+"""`spnet data check`"""
+
+from argparse import Namespace
+
+from spnet_jax.config import load_config
+from spnet_jax.data.sources import open_dataset
+from spnet_jax.data.survey import survey
+from spnet_jax.errors import UserError, first_few
+from spnet_jax.files import absolute, write_json, write_whole
+from spnet_jax.tools.data_sheet import draw_sheet
+
+
+def run(arguments: Namespace) -> None:
+    config, output = load_config(arguments.config, *arguments.overrides), absolute(arguments.output)
+    dataset = open_dataset(config.data)
+    found = survey(dataset)
+    summary = found.summary()
+    write_json(output / "summary.json", summary)
+    if found.readable:
+        write_whole(output / "sheet.png", draw_sheet(found, dataset.colors, config))
+    print("Examples:", ", ".join(f"{count} in {name}" for name, count in found.examples.items()))
+    print(
+        f"Classes: {len(dataset.classes)}, with {found.pixels[-1] / max(found.pixels.sum(), 1):.1%} of the pixels ignored"
+    )
+    if absent := [name for name, pixels in summary["class_pixels"].items() if not pixels]:
+        print(f"Classes with no pixels: {first_few(absent)}")
+    print(f"Wrote the summary{' and the sheet' * bool(found.readable)} in {output}")
+    if found.faults:
+        raise UserError("\n".join([f"The data has {len(found.faults)} fault(s).", *found.faults]))

@@ -1,0 +1,140 @@
+"""A config from a file or a shipped name, the files that it extends, and `key=value` overrides."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from etils import epath
+from pydantic import ValidationError
+
+from spnet_jax.config.keys import field_of, fields, flatten, section_of
+from spnet_jax.config.schema import ClusterConfig, Config
+from spnet_jax.config.yaml_text import parse_yaml
+from spnet_jax.errors import UserError
+from spnet_jax.files import PathLike, absolute, read_text
+
+Settings = Iterable[tuple[str, Any]]
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel holds the recipes inside the package, and a checkout beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_LISTS = {"data.classes", "data.ignore", "augment.scale", "eval.scales"}
+_REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {
+        path.relative_to(_SHIPPED).with_suffix("").as_posix(): path
+        for path in sorted(_SHIPPED.rglob("*.yaml"))
+    }
+
+
+def load_config(config: PathLike, *overrides: str) -> Config:
+    """Reads a YAML file or a shipped recipe such as `ade20k/spnet50`, then each `key=value`."""
+    path = _locate(str(config), absolute("."))
+    names = {str(file): name for name, file in shipped_configs().items()}
+    run_dir = f"runs/{names.get(str(path), path.stem)}"
+    return _build([[("run_dir", run_dir)], *_file_layers(path, ()), _parse(overrides)])
+
+
+def override(config: Config, *overrides: str) -> Config:
+    return _build([flatten(config.model_dump(), "the config"), _parse(overrides)])
+
+
+def cluster_settings(overrides: Iterable[str]) -> ClusterConfig:
+    """The overrides' `cluster` section, for commands that must join before they open a run."""
+    own = [(key, value) for key, value in _parse(overrides) if key.startswith("cluster")]
+    return _build([[("run_dir", "."), ("train.steps", 1)], own]).cluster
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _locate(name: str, folder: epath.Path) -> epath.Path:
+    shipped, path = shipped_configs(), absolute(name) if name.startswith("~") else folder / name
+    if path.exists() and not path.is_dir():
+        return path
+    if name.removesuffix(".yaml") in shipped:
+        return epath.Path(shipped[name.removesuffix(".yaml")])
+    nearest = difflib.get_close_matches(name, shipped, n=3, cutoff=0)
+    raise UserError(
+        f"'{name}' is neither a YAML file nor a shipped config. The nearest are {', '.join(nearest)}."
+    )
+
+
+def _file_layers(path: epath.Path, children: tuple[epath.Path, ...]) -> list[Settings]:
+    if absolute(path) in children:
+        raise UserError(f"{path} extends itself. Remove the loop of `extends` keys.")
+    tree = parse_yaml(read_text(path), path)
+    if not isinstance(tree, dict):
+        raise UserError(
+            f"{path} must hold keys with their values, such as `extends: custom/spnet18`."
+        )
+    parent = tree.pop("extends", None)
+    inherited = (
+        _file_layers(_locate(str(parent), path.parent), (*children, absolute(path)))
+        if parent
+        else []
+    )
+    return [*inherited, list(flatten(tree, path))]
+
+
+def _parse(overrides: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(
+                f"'{text}' is not an override. Write key=value, such as train.steps=100."
+            )
+        field, bracketed = field_of(key, "the overrides"), value.startswith(("[", "{"))
+        if value == "null":
+            yield key, None
+        elif section_of(field) or (bracketed and (key in _LISTS or key == "train.class_weights")):
+            yield from flatten({key: parse_yaml(value, text)}, "the overrides")
+        else:
+            yield key, parse_yaml(f"[{value}]", text) if key in _LISTS else value
+
+
+def _build(layers: Iterable[Settings]) -> Config:
+    tree: dict[str, Any] = {"train": {}}
+    for layer in map(list, layers):
+        for key, value in layer:
+            *parents, name = key.split(".")
+            section = tree
+            for parent in parents:
+                if not isinstance(section.get(parent), dict):
+                    section[parent] = {}
+                section = section[parent]
+            if (
+                key in _REPLACES
+                and value is not None
+                and f"train.{_REPLACES[key]}" not in dict(layer)
+            ):
+                section[_REPLACES[key]] = None
+            if not (
+                value == {} and section_of(fields()[key]) and isinstance(section.get(name), dict)
+            ):
+                section[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_describe(error)) from error
+
+
+def _describe(error: ValidationError) -> str:
+    faults: dict[str, str] = {}
+    for fault in error.errors():
+        paths = (".".join(map(str, fault["loc"][:end])) for end in range(len(fault["loc"]), 0, -1))
+        key = next((path for path in paths if path in fields()), "the config")
+        reason = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "value_error":
+            faults.setdefault(key, f"In {key}: {reason}.")
+        else:
+            meaning = fields()[key].description or ""
+            faults.setdefault(
+                key, f"Bad value {fault['input']!r} for {key}. {reason}. {meaning}".strip()
+            )
+    return "\n".join(faults.values())

@@ -1,0 +1,260 @@
+"""Every config key. The manual's table of keys is generated from these docstrings."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from spnet_jax.files import absolute
+from spnet_jax.models.factory import ModelName
+from spnet_jax.models.heads import Head
+from spnet_jax.models.resnet import Gate, Placement, Stem
+from spnet_jax.nn.mixed_pooling import Branches
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(absolute(path)))]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=8, le=16384)]
+Scale = Annotated[float, Field(gt=0, le=16)]
+Byte = Annotated[int, Field(ge=0, le=255)]
+MaskCode = Annotated[int, Field(ge=0, le=65535)] | tuple[Byte, Byte, Byte]
+DataName = Literal[
+    "shapes", "ade20k", "cityscapes", "pascal_context", "voc", "voc_aug", "camvid",
+    "labelme", "cvat", "roboflow", "folder", "tfds",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class RefinerConfig(Section):
+    window: PositiveInt = 50
+    """The side of the triple penalty's window, in image pixels."""
+    components: PositiveInt = 5
+    """Label contexts for each class (K)."""
+    iterations: PositiveInt = 1
+    """Mean-field steps."""
+    stride: PositiveInt = 1
+    """Runs b12–b14 on a map this many times smaller."""
+    video: bool = False
+    """Also reads the frames before and after, along optical flow."""
+
+
+class ModelConfig(Section):
+    name: ModelName | Literal["custom"] = "spnet50"
+    """`spnet18`, `spnet34`, `spnet50`, `spnet101` or `dpn`. `custom` is a model passed to `train`."""
+    pretrained: str | None = None
+    """ImageNet weights: a hub name or a file."""
+    init_from: Location | None = None
+    """A run or export to start from, in place of `pretrained`. Its classes may differ."""
+    stem: Stem | None = None
+    """`deep` or `plain`. By default, deep for ResNet-50 and -101."""
+    width: Annotated[int, Field(ge=1, le=512)] = 64
+    """Channels of the backbone's first stage. ImageNet weights need 64."""
+    fc_width: PositiveInt = 4096
+    """Channels of DPN's b9 and b10. ImageNet weights need 4096."""
+    output_stride: Annotated[int, Field(ge=8, le=32)] = 8
+    """8, 16 or 32."""
+    gate: Gate = "strip"
+    """`strip` (the SPM) or `squeeze_excite`."""
+    placement: Placement = "both"
+    """Blocks with a gate: `none`, `last_blocks` (L), `last_stage` (A), `both` or `everywhere`."""
+    head: Head = "mixed"
+    """`mixed` or `pyramid` pooling."""
+    mpms: NonNegativeInt = 2
+    """MPMs in the mixed head."""
+    branches: Branches = "both"
+    """Each MPM's branches: `both`, `short_range` or `long_range`."""
+    neutral_start: bool = True
+    """Starts SPMs and MPMs so that they add no noise to pretrained features."""
+    refiner: RefinerConfig | None = None
+    """DPN's pairwise layers. Setting any of these keys adds them to an SPNet."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.output_stride not in ((8,) if self.name == "dpn" else (8, 16, 32)):
+            raise ValueError("output_stride must be 8, 16 or 32, and 8 for dpn")
+        return self
+
+
+class DataConfig(Section):
+    name: DataName = "folder"
+    """`shapes`, `ade20k`, `cityscapes`, `pascal_context`, `voc`, `voc_aug`, `camvid`, `labelme`, `cvat`, `roboflow`, `folder` or `tfds`."""  # noqa: E501
+    root: Location | None = None
+    """The dataset's folder."""
+    images: str | None = None
+    """A pattern under the root, such as `{split}/images/{id}.jpg`. For `tfds`, a feature's name."""
+    masks: str | None = None
+    """The same for the masks."""
+    lists: str | None = None
+    """Text files that list each split's ids, such as `splits/{split}.txt`."""
+    classes: tuple[str, ...] | dict[str, MaskCode] | None = None
+    """Names in index order, or names with their mask value or colour."""
+    ignore: tuple[MaskCode, ...] | None = None
+    """Mask values or colours that are not scored."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share held out as `val` where the data has no such split."""
+    holdout_seed: NonNegativeInt = 0
+    """Chooses that share. It is apart from `seed`, so that runs can be compared."""
+
+
+class AugmentConfig(Section):
+    scale: tuple[Scale, Scale] = (0.5, 2.0)
+    """The range of the random scale."""
+    flip: bool = True
+    """Mirrors half of the examples."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """The largest random rotation, in degrees."""
+    blur: bool = False
+    """Blurs half of the examples with a 5×5 Gaussian."""
+    color_jitter: Fraction = 0.0
+    """The largest relative change of brightness, contrast and saturation."""
+
+
+class StageConfig(Section):
+    share: NonNegativeFloat = 0.0
+    """The stage's part of the run's steps. 0 leaves it out."""
+    rate: PositiveFloat = 1.0
+    """Multiplies the learning rate in this stage."""
+
+
+class StagesConfig(Section):
+    unary: StageConfig = StageConfig()
+    triple: StageConfig = StageConfig()
+    context: StageConfig = StageConfig()
+    joint: StageConfig = StageConfig()
+
+
+class TrainConfig(Section):
+    steps: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    """The run's length. Overriding it replaces `epochs`."""
+    epochs: PositiveFloat | None = None
+    """The run's length in passes over the training split. Overriding it replaces `steps`."""
+    batch_size: PositiveInt = 16
+    """Examples in a step, over all devices and hosts."""
+    crop_size: Side = 480
+    """The side of the square training crops."""
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """`sgd` or `adamw`."""
+    learning_rate: PositiveFloat = 0.004
+    """The backbone's rate, which decays by `(1 − step / steps)^0.9`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps of linear warm-up, in each stage."""
+    momentum: Fraction = 0.9
+    """SGD's momentum, or AdamW's β₁."""
+    weight_decay: NonNegativeFloat = 1e-4
+    """Added to the gradient under SGD, and decoupled under AdamW."""
+    head_rate: PositiveFloat = 10.0
+    """Multiplies the rate of the heads, the classifier and b13."""
+    gate_rate: PositiveFloat = 1.0
+    """Multiplies the rate of the SPMs."""
+    penalty_rate: PositiveFloat = 1000.0
+    """Multiplies the rate of the triple penalty's two weights."""
+    aux_weight: NonNegativeFloat = 0.4
+    """The weight of the auxiliary head's loss."""
+    class_weights: Literal["balanced"] | tuple[NonNegativeFloat, ...] | None = None
+    """One weight for each class, or `balanced` for `1 / ln(1.02 + frequency)`."""
+    stages: StagesConfig | None = None
+    """For a model with a refiner: train `unary`, `triple` (b12), `context` (b13), then `joint`."""
+    batch_norm: Literal["all", "frozen"] | PositiveInt = "all"
+    """Statistics over `all` devices, over groups of this many devices, or `frozen`."""
+    accumulate: PositiveInt = 1
+    """Splits each batch into this many micro-batches."""
+    remat: bool = False
+    """Computes each block again in the backward pass, to save memory."""
+    average_decay: Fraction | None = None
+    """Keeps a moving average of the weights, which validation and every command then use."""
+    log_every: PositiveInt = 20
+    """Steps between rows of `metrics.jsonl`."""
+    checkpoint_every: PositiveInt = 1000
+    """Steps between checkpoints. Each validation saves one too."""
+    eval_every: PositiveInt | None = None
+    """Steps between validations. The end of each stage is always validated."""
+    workers: PositiveInt | None = None
+    """Threads that read and augment, on each host. By default one a core, up to 16."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("set exactly one of train.steps and train.epochs")
+        if self.stages and not any(stage.share for _, stage in self.stages):
+            raise ValueError("give at least one of train.stages a share")
+        return self
+
+
+class EvalConfig(Section):
+    split: str = "val"
+    """The split that `spnet eval` scores. Validation in training always uses `val`."""
+    scales: Annotated[tuple[Scale, ...], Field(min_length=1)] = (1.0,)
+    """Probabilities are averaged over these scales."""
+    flip: bool = False
+    """Also averages with the mirror image."""
+    base_size: Side | None = None
+    """The long side at scale 1. By default, each image's own."""
+    window: Side | None = None
+    """The side of the sliding window. `null` is whole-image inference."""
+    size_multiple: PositiveInt = 1
+    """Whole-image inference rounds each side to this, so that mixed sizes compile less often."""
+
+
+class ClusterConfig(Section):
+    detect: bool = True
+    """Joins the other tasks of a Slurm step or the other hosts of a TPU pod."""
+    coordinator: str | None = None
+    """`HOST:PORT` of process 0, to start several hosts by hand."""
+    processes: PositiveInt | None = None
+    """The number of processes, with `coordinator`."""
+    process_id: NonNegativeInt | None = None
+    """This process's number, with `coordinator`."""
+    timeout: Annotated[int, Field(ge=5)] = 100
+    """Seconds of silence after which a host counts as dead."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if [self.coordinator, self.processes, self.process_id].count(None) not in (0, 3):
+            raise ValueError("set coordinator, processes and process_id together")
+        if self.coordinator and not self.coordinator.rpartition(":")[2].isdigit():
+            raise ValueError("coordinator must be HOST:PORT")
+        if (self.process_id or 0) >= (self.processes or 1):
+            raise ValueError("process_id must be less than processes")
+        return self
+
+
+class Config(Section):
+    run_dir: Location
+    """Where the run lives, on disk or in `gs://`. By default `runs/` and the config's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the weights, the order of the examples, the augmentation and dropout."""
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    """What the model computes in: `bfloat16` or `float32`."""
+    deterministic: bool = False
+    """Makes GPU results repeat bit for bit, at some cost in speed. CPUs and TPUs need no setting."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    augment: AugmentConfig = AugmentConfig()
+    train: TrainConfig
+    eval: EvalConfig = EvalConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.train.stages and not (self.model.refiner or self.model.name in ("dpn", "custom")):
+            raise ValueError(
+                "train.stages needs a refiner: set model.refiner={}, or train.stages=null"
+            )
+        return self
+
+    @property
+    def video(self) -> bool:
+        return self.model.refiner is not None and self.model.refiner.video

@@ -1,0 +1,113 @@
+"""What every source of data provides: classes, and splits of decoded examples."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from spnet_jax.errors import UserError
+
+IGNORE = 65535  # the label of a pixel that is not scored
+MAX_CLASSES = 4096
+
+Color = tuple[int, int, int]
+
+
+class Example(NamedTuple):
+    image: np.ndarray  # uint8 (h, w, 3), or a clip (t, h, w, 3) around the labelled frame
+    labels: np.ndarray  # uint16 (h, w)
+
+
+class Item(NamedTuple):
+    id: str
+    read: Callable[[], Example]
+    size: int = 0  # bytes on disk, to notice that the data has changed
+    image_bytes: Callable[[], bytes] | None = None  # the image as stored, if it is
+
+
+@dataclass(frozen=True)
+class Split:
+    items: Sequence[Item]
+    faults: Sequence[str] = ()  # found while indexing, such as an image without a mask
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.items[index].read()
+
+    def spread(self, count: int) -> list[Item]:
+        """Up to `count` items, evenly spaced."""
+        return list(self.items[:: -(-len(self) // count)])
+
+    def fingerprint(self) -> str:
+        """Covers every id and file size, and the pixels of a few examples."""
+        digest = hashlib.sha256(ascii([(item.id, item.size) for item in self.items]).encode())
+        for item in self.spread(8):
+            digest.update(item.read().labels.tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: tuple[str, ...]
+    colors: tuple[Color, ...]
+    splits: Mapping[str, Callable[[], Split]]  # each is indexed when first asked for
+    origin: str  # for messages
+    unlabelled: tuple[str, ...] = ()
+
+    def split(self, name: str) -> Split:
+        """A split that is known to be whole and not empty."""
+        if name in self.unlabelled:
+            raise UserError(
+                f"The labels of this benchmark's {name} split are not public, so it cannot be scored "
+                "here. Use eval.split=val, or run `spnet predict` and send the files to its server."
+            )
+        if name not in self.splits:
+            raise UserError(
+                f"{self.origin} has no '{name}' split, only {', '.join(self.splits)}. Add one, or choose one of those."
+            )
+        split = self.splits[name]()
+        if split.faults:
+            more = f" `spnet data check` lists {len(split.faults) - 1} more." * (
+                len(split.faults) > 1
+            )
+            raise UserError(split.faults[0] + more)
+        return split
+
+    def with_holdout(
+        self, share: float, seed: int, source_of: Callable[[str], str] = str
+    ) -> "Dataset":
+        """Takes `val` out of `train` if there is none. Items with the same source stay together."""
+        if "val" in self.splits or "train" not in self.splits:
+            return self
+        whole = self.splits["train"]()
+        sources = {source_of(item.id) for item in whole.items}
+        if len(sources) < 2:
+            return self
+        ranked = sorted(
+            sources, key=lambda name: hashlib.sha256(f"{seed}:{name!a}".encode()).digest()
+        )
+        held = set(ranked[: min(max(round(share * len(ranked)), 1), len(ranked) - 1)])
+        train = Split(
+            [item for item in whole.items if source_of(item.id) not in held], whole.faults
+        )
+        val = Split([item for item in whole.items if source_of(item.id) in held])
+        logging.getLogger(__name__).info(
+            "There is no validation split, so %d of %d examples are held out as val.",
+            len(val),
+            len(whole),
+        )
+        return replace(self, splits={**self.splits, "train": lambda: train, "val": lambda: val})
+
+
+def default_color(index: int) -> Color:
+    """Pascal VOC's palette, which labelme uses too: the index's bits, dealt to R, G and B in turn."""
+    red, green, blue = (
+        sum((index >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(8))
+        for channel in range(3)
+    )
+    return red, green, blue

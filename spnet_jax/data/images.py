@@ -1,0 +1,142 @@
+"""Decoding image and mask files to arrays, exactly or not at all."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from spnet_jax.errors import UserError
+
+MAX_PIXELS = 250_000_000
+EXTENSIONS = ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is lower
+
+
+class RawMask(NamedTuple):
+    pixels: np.ndarray  # (h, w) values, bits or palette indices, or (h, w, 3) colours
+    palette: np.ndarray | None = None  # (n, 3)
+
+
+def decode_image(data: bytes, name: object) -> np.ndarray:
+    """Upright uint8 RGB."""
+    with _opened(data, name) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F":
+            raise UserError(
+                f"{name} holds floating-point pixels, whose range is unknown. Save it with 8 or 16 bits."
+            )
+        if image.mode.startswith("I"):  # Pillow would clip these at 255
+            grey = np.rint(_sixteen_bits(np.asarray(image), name) / np.float32(257)).astype(
+                np.uint8
+            )
+            return np.repeat(grey[..., None], 3, axis=-1)
+        image.info.pop("transparency", None)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def decode_mask(data: bytes, name: object) -> RawMask:
+    if data.startswith(b"MATLAB"):
+        return RawMask(_decode_matlab(data, name))
+    with _opened(data, name) as image:
+        image.verify()  # a PNG's checksums, which decoding skips
+    with _opened(data, name) as image:
+        if image.format in ("JPEG", "MPO"):
+            raise UserError(
+                f"{name} is a JPEG, whose compression changes mask values. Export the masks again as PNG."
+            )
+        if len(image.getbands()) > 1 and ";16" in str(image.tile):
+            raise UserError(
+                f"{name} has several 16-bit channels. Save it with one channel, or with 8 bits."
+            )
+        ImageOps.exif_transpose(image, in_place=True)
+        pixels = np.asarray(image)
+        if image.mode == "P":
+            return RawMask(pixels, np.array(image.getpalette() or [], np.uint8).reshape(-1, 3))
+        if image.mode in ("RGBA", "LA"):
+            return RawMask(_without_alpha(pixels, name))
+        if image.mode.startswith(("I", "F")):
+            return RawMask(_sixteen_bits(pixels, name))
+        if image.mode not in ("1", "L", "RGB"):
+            raise UserError(
+                f"{name} is a {image.mode} image. Save masks as greyscale, palette or RGB."
+            )
+        return RawMask(pixels)
+
+
+def encode_png(pixels: np.ndarray, palette: np.ndarray | None = None) -> bytes:
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    if palette is not None:
+        image.putpalette(palette.astype(np.uint8).tobytes())
+    image.save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+def is_plain_rgb(data: bytes) -> bool:
+    """Whether any decoder reads these bytes as `decode_image` does."""
+    with _opened(data, "An image") as image:
+        return (
+            image.format in ("JPEG", "PNG")
+            and image.mode == "RGB"
+            and image.getexif().get(274, 1) == 1
+        )
+
+
+@contextmanager
+def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
+    too_large = f"{name} has more than {MAX_PIXELS // 10**6} megapixels. Cut it into tiles."
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(too_large)
+            if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
+                raise UserError(f"{name} holds several frames. Save each as a file of its own.")
+            yield image
+    except UserError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise UserError(too_large) from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise UserError(
+            f"{name} is damaged, or is not an image. Download or export it again, or remove it."
+        ) from error
+
+
+def _decode_matlab(data: bytes, name: object) -> np.ndarray:
+    import scipy.io
+
+    try:
+        content = scipy.io.loadmat(io.BytesIO(data), variable_names=("LabelMap", "GTcls"))
+        labels = (
+            content["LabelMap"] if "LabelMap" in content else content["GTcls"]["Segmentation"][0, 0]
+        )
+    except Exception as error:  # SciPy raises many kinds for a damaged file
+        raise UserError(
+            f"{name} is damaged, or holds neither LabelMap nor GTcls. Download it again."
+        ) from error
+    return _sixteen_bits(labels, name)
+
+
+def _sixteen_bits(pixels: np.ndarray, name: object) -> np.ndarray:
+    narrowed = np.nan_to_num(pixels).astype(np.uint16, order="C")
+    if not np.array_equal(narrowed, pixels):
+        raise UserError(
+            f"{name} has values that are not whole numbers from 0 to 65535. Save it with 8 or 16 bits."
+        )
+    return narrowed
+
+
+def _without_alpha(pixels: np.ndarray, name: object) -> np.ndarray:
+    clear, colors = pixels[..., -1] == 0, pixels[..., :-1]
+    if clear.any() and not clear.all():
+        codes = colors @ (256 ** np.arange(colors.shape[-1], dtype=np.int32))
+        if np.isin(codes[clear], codes[~clear]).any():
+            raise UserError(
+                f"{name} has the same colour both transparent and opaque, so its labels may be in "
+                "the alpha channel. Save it with a colour or value for each class."
+            )
+    return colors if colors.shape[-1] == 3 else colors[..., 0]

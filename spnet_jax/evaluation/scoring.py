@@ -1,0 +1,70 @@
+"""Scoring a split, with its images shared out among the hosts."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from spnet_jax import parallel
+from spnet_jax.config import Config
+from spnet_jax.data.clips import as_clips
+from spnet_jax.data.dataset import Dataset, Split
+from spnet_jax.evaluation.metrics import Tally
+from spnet_jax.evaluation.predictor import Predictor
+from spnet_jax.threads import map_ahead
+
+
+@dataclass(frozen=True)
+class Result:
+    tally: Tally
+    image_accuracy: np.ndarray  # in percent; NaN for an image with no scored pixel
+
+    def scores(self) -> dict[str, Any]:
+        return self.tally.scores() | {"images": len(self.image_accuracy)}
+
+
+def examples_for(config: Config, dataset: Dataset, name: str) -> Split:
+    """A split as the config's model reads it."""
+    return as_clips(dataset.split(name)) if config.video else dataset.split(name)
+
+
+def score(
+    predictor: Predictor,
+    split: Split,
+    classes: tuple[str, ...],
+    between_images: Callable[[], None] = lambda: None,
+) -> Result:
+    """Every host gets the whole result, and calls `between_images` equally often."""
+    host, hosts = jax.process_index(), jax.process_count()
+    tally, accuracy = Tally(classes), np.zeros(len(split))
+    waiting: deque[np.ndarray] = deque()
+
+    def images() -> Iterator[np.ndarray]:
+        for example in map_ahead(split.__getitem__, range(host, len(split), hosts)):
+            waiting.append(example.labels)
+            yield example.image
+
+    predictions = predictor.map(images())
+    with tqdm(
+        total=len(split),
+        desc="eval",
+        unit="image",
+        leave=False,
+        disable=None if host == 0 else True,
+    ) as bar:
+        for first in range(0, len(split), hosts):
+            between_images()
+            if first + host < len(split):
+                prediction, labels = next(predictions), waiting.popleft()
+                tally.add(labels, prediction)
+                scored = np.count_nonzero(labels < len(classes))
+                accuracy[first + host] = (
+                    100 * np.count_nonzero(labels == prediction) / scored if scored else np.nan
+                )
+            bar.update(min(hosts, len(split) - first))
+    tally.counts = parallel.gather(tally.counts).sum(0)
+    return Result(tally, parallel.gather(accuracy).sum(0))

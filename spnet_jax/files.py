@@ -1,0 +1,55 @@
+"""Paths on disk or in a bucket, and text as users save it."""
+
+import json
+import os
+
+import fsspec
+from etils import epath
+
+from spnet_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+# Other processes write to a run's folder, so a bucket's listings must never come from a cache.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def absolute(path: PathLike) -> epath.Path:
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def read_text(path: epath.Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part. A bucket's writes are like that already."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):
+        path.write_bytes(content)
+        return
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def write_json(path: epath.Path, content: object) -> None:
+    write_whole(
+        path,
+        json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n",
+    )
+
+
+def identity(path: PathLike) -> object:
+    """Equal for two names of one file, through links and on disks that ignore case."""
+    if is_remote(path) or not os.path.exists(path):
+        return os.fspath(path)
+    status = os.stat(path)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,26 @@
+"""What the layers expect of their inputs, and how exactly they multiply them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Array = jax.Array | np.ndarray
+AxisName = str | tuple[str, ...] | None
+
+
+def feature_map(x: Array, channels: int | None = None, dtype: DTypeLike | None = None) -> jax.Array:
+    """`x` in `dtype` (by default its own), once it is known to be floating-point NHWC."""
+    if x.ndim != 4 or channels not in (None, x.shape[-1]):
+        raise ValueError(
+            f"Expected an NHWC array of shape (batch, height, width, {channels or 'channels'}), "
+            f"but got {x.shape}. Channels go last."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"Expected floating-point input, but got {x.dtype}. Normalise it first.")
+    return jnp.asarray(x, dtype)
+
+
+def precision_of(x: Array) -> jax.lax.Precision | None:
+    """Accelerators round float32 factors to TF32 or bfloat16 unless they are told not to."""
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None

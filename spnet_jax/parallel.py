@@ -1,0 +1,100 @@
+"""The mesh, placing arrays on it, and several hosts."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from spnet_jax.config import ClusterConfig
+from spnet_jax.errors import UserError
+
+T = TypeVar("T")
+
+# Batch norm covers the members of a group, and a batch is split over both axes.
+GROUP, MEMBER = AXES = ("group", "member")
+SPLIT, WHOLE = PartitionSpec(AXES), PartitionSpec()
+
+
+def cluster_arguments(
+    config: ClusterConfig, environment: Mapping[str, str]
+) -> dict[str, Any] | None:
+    """For `jax.distributed.initialize`, or None on one host, where its detection would probe the cloud."""
+    if config.coordinator:
+        local = config.coordinator.startswith(("127.", "localhost:"))
+        return {
+            "coordinator_address": config.coordinator,
+            "coordinator_bind_address": config.coordinator if local else None,
+            "num_processes": config.processes,
+            "process_id": config.process_id,
+            "cluster_detection_method": "deactivate",
+        }
+    if not config.detect:
+        return None
+    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return {"cluster_detection_method": "slurm"}
+    if "," in environment.get("TPU_WORKER_HOSTNAMES", "") + environment.get(
+        "TPU_PROCESS_ADDRESSES", ""
+    ):
+        return {}
+    return None
+
+
+def join_cluster(config: ClusterConfig) -> None:
+    if jax.distributed.is_initialized():
+        return
+    if (arguments := cluster_arguments(config, os.environ)) is not None:
+        jax.distributed.initialize(heartbeat_timeout_seconds=config.timeout, **arguments)
+    elif config.detect and jax.process_count() > 1:
+        raise UserError(
+            "This is one host of a TPU pod. Set TPU_WORKER_HOSTNAMES to its hosts, with commas between them."
+        )
+
+
+def is_leader() -> bool:
+    """The one process that writes."""
+    return jax.process_index() == 0
+
+
+def make_mesh(devices: list[Any] | None = None, group_size: int | None = None) -> Mesh:
+    """By default every device of every host, in one group. A host's devices are adjacent."""
+    ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    if group_size and len(ordered) % group_size:
+        raise UserError(
+            f"train.batch_norm={group_size} does not divide the {len(ordered)} devices. Choose a group size that does."
+        )
+    return Mesh(np.array(ordered).reshape(-1, group_size or len(ordered)), AXES)
+
+
+def replicate(tree: T, mesh: Mesh) -> T:
+    """Every host passes the same values."""
+    return _place(tree, NamedSharding(mesh, WHOLE))
+
+
+def shard(tree: T, mesh: Mesh) -> T:
+    """Every host passes its own part of the leading axis."""
+    return _place(tree, NamedSharding(mesh, SPLIT))
+
+
+def local_copy(tree: T) -> T:
+    """Replicated arrays as ordinary ones on this host's first device, without copying."""
+    return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
+def gather(values: np.ndarray) -> np.ndarray:
+    """Each host's array along a new first axis. It travels as bytes, so 64-bit counts stay whole."""
+    if jax.process_count() == 1:
+        return values[None]
+    gathered = multihost_utils.process_allgather(np.ascontiguousarray(values).view(np.uint8))
+    return np.ascontiguousarray(gathered).view(values.dtype)
+
+
+def _place(tree: T, sharding: NamedSharding) -> T:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
+    )

@@ -1,0 +1,92 @@
+"""The paper's Figure 5: what the parts of an MPM see in one image."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from spnet_jax.errors import UserError
+from spnet_jax.evaluation.predictor import Predictor
+from spnet_jax.models import normalize
+from spnet_jax.models.dpn import unary_of
+from spnet_jax.nn import MixedPoolingModule, StripPoolingModule
+from spnet_jax.tools.pictures import colorize, literal, shrink, to_png
+
+_TITLES = {
+    "columns": "After vertical strip pooling",
+    "rows": "After horizontal strip pooling",
+    "long_range": "Long-range branch",
+    "short_range": "Short-range branch",
+    "output": "MPM output",
+    "gate": "Last SPM's gate",
+}
+
+
+class _Spy(nnx.Module):
+    """Stands in for a module and keeps its input."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner, self.seen = inner, nnx.data(None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        self.seen = x
+        return self.inner(x)
+
+
+def feature_maps(model: nnx.Module, rgb: np.ndarray, *, gate: bool) -> dict[str, np.ndarray]:
+    """For the last MPM, and the last SPM if asked: in each map, the channel that varies most."""
+    kinds = [MixedPoolingModule, StripPoolingModule] if gate else [MixedPoolingModule]
+
+    @nnx.jit
+    def look(network: Any) -> dict[str, jax.Array]:
+        spied = nnx.recursive_map(
+            lambda _, node: _Spy(node) if type(node) in kinds else node, network
+        )
+        spied(normalize(rgb[None]))
+        last = {type(spy.inner): spy for _, spy in nnx.iter_modules(spied) if isinstance(spy, _Spy)}
+        if missing := [kind.__name__ for kind in kinds if kind not in last]:
+            raise UserError(
+                f"This model has no {missing[0]} to draw. Inspect a run whose model has one."
+            )
+        maps = (mpm := last[MixedPoolingModule]).inner.feature_maps(mpm.seen)
+        if gate:
+            maps["gate"] = (spm := last[StripPoolingModule]).inner.gate(spm.seen)
+        floats = {name: x[0].astype(jnp.float32) for name, x in maps.items()}
+        return {name: x[..., x.var((0, 1)).argmax()] for name, x in floats.items()}
+
+    return jax.device_get(look(unary_of(model)))
+
+
+def draw_feature_maps(model: Any, rgb: np.ndarray, *, gate: bool = False) -> bytes:
+    small = shrink(rgb, model.protocol.base_size or 2048)
+    maps, prediction = (
+        feature_maps(model, small, gate=gate),
+        shrink(Predictor(model)(rgb), max(small.shape)),
+    )
+    panels = {"Image": small} | {_TITLES[name]: maps[name] for name in _TITLES if name in maps}
+    panels["Prediction"] = colorize(prediction, model.colors)
+
+    height, width = small.shape[:2]
+    figure = Figure(figsize=(16, 8 * np.clip(height / width, 0.3, 1.5) + 1.4), layout="constrained")
+    for index, (title, pixels) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(2, 4, index, title=title)
+        axes.imshow(pixels, cmap="viridis", extent=(0, width, height, 0))
+        axes.set_axis_off()
+    areas = np.bincount(prediction.ravel())
+    shown = [i for i in np.argsort(-areas)[:24] if areas[i]]
+    swatches = [Patch(color=np.array(model.colors[i]) / 255) for i in shown]
+    figure.legend(
+        swatches,
+        [" " + literal(model.classes[i], 20) for i in shown],
+        loc="outside lower center",
+        ncols=12,
+        frameon=False,
+    )
+    figure.suptitle(
+        "Each feature map shows its most varied channel, from low (purple) to high (yellow)"
+    )
+    return to_png(figure)

@@ -1,0 +1,106 @@
+"""The evaluation report: one HTML page that needs no other file and runs no script."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from PIL import Image
+
+from spnet_jax.data.dataset import Split
+from spnet_jax.data.images import encode_png
+from spnet_jax.evaluation.predictor import Predictor
+from spnet_jax.evaluation.scoring import Result
+from spnet_jax.history import Row
+from spnet_jax.snapshot import Info
+from spnet_jax.tools.pictures import colorize, literal, shrink, to_png
+
+_SHOWN = 3  # of the best images, and of the worst
+_NAMED_CLASSES = 40  # past this, the confusion matrix has room only for numbers
+
+
+def percent(value: float | None) -> str:
+    return "–" if value is None else f"{value:.2f}"
+
+
+def render_report(
+    info: Info,
+    scores: dict[str, Any],
+    result: Result,
+    history: list[Row],
+    split: Split,
+    predictor: Predictor,
+) -> str:
+    ranked = np.argsort(result.image_accuracy)[: np.isfinite(result.image_accuracy).sum()].tolist()
+    worst = ranked[: min(_SHOWN, len(ranked) // 2)]
+    best = ranked[len(worst) :][::-1][:_SHOWN]
+
+    def show(index: int) -> dict[str, Any]:
+        image, labels = split[index]
+        maps = [colorize(shrink(x, 480), info.colors) for x in (labels, predictor(image))]
+        photo = io.BytesIO()
+        Image.fromarray(shrink(image[1] if image.ndim == 4 else image, 480)).save(
+            photo, "JPEG", quality=85
+        )
+        pictures = [_url(photo.getvalue(), "jpeg"), *(_url(encode_png(x)) for x in maps)]
+        return {
+            "name": split.items[index].id,
+            "accuracy": result.image_accuracy[index],
+            "pictures": pictures,
+        }
+
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    environment.filters["percent"] = percent
+    pixels = result.tally.confusion.sum(1)
+    return environment.get_template("report.html").render(
+        config=info.config,
+        scores=scores,
+        classes=zip(info.classes, info.colors, 100 * pixels / max(pixels.sum(), 1), strict=True),
+        confusion=_url(_draw_confusion(result.tally.confusion, info.classes)),
+        curves=_url(_draw_curves(history)) if history else None,
+        galleries={"Best images": map(show, best), "Worst images": map(show, worst)},
+    )
+
+
+def _draw_confusion(confusion: np.ndarray, classes: tuple[str, ...]) -> bytes:
+    shares = 100 * confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
+    figure = Figure(figsize=(9, 7.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Predicted class", ylabel="Labelled class")
+    figure.colorbar(
+        axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100)),
+        label="% of the labelled class's pixels",
+    )
+    if len(classes) <= _NAMED_CLASSES:
+        names = [literal(name, 20) for name in classes]
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(shares >= 1):
+            color = "white" if shares[row, column] > 40 else "black"
+            axes.text(
+                column,
+                row,
+                f"{shares[row, column]:.0f}",
+                ha="center",
+                va="center",
+                color=color,
+                fontsize=8,
+            )
+    return to_png(figure)
+
+
+def _draw_curves(history: list[Row]) -> bytes:
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    curves = (("loss", "Training loss", "-"), ("miou", "Validation mIoU", "o-"))
+    for axes, (key, title, style) in zip(figure.subplots(1, 2, sharex=True), curves, strict=True):
+        rows = [row for row in history if row.get(key) is not None]
+        axes.plot([row["step"] for row in rows], [row[key] for row in rows], style)
+        axes.set(title=title, xlabel="Step")
+        axes.grid(alpha=0.3)
+    return to_png(figure)
+
+
+def _url(content: bytes, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

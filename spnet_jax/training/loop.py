@@ -1,0 +1,185 @@
+"""The training loop: step, log, save, validate."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from spnet_jax import parallel
+from spnet_jax.data.dataset import Split
+from spnet_jax.data.pipeline import Batch, training_batches
+from spnet_jax.evaluation.predictor import Predictor
+from spnet_jax.evaluation.scoring import score
+from spnet_jax.history import Row
+from spnet_jax.snapshot import Info, Snapshot
+from spnet_jax.stopping import Stopped, StopSignal
+from spnet_jax.training.optimizer import learning_rate, make_optimizer
+from spnet_jax.training.plan import Phase
+from spnet_jax.training.recorder import Recorder, diverged
+from spnet_jax.training.state import TrainState, restore_optimizer
+from spnet_jax.training.step import make_step, trained_names
+from spnet_jax.weights import Weights, bind
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    skeleton: nnx.Module
+    info: Info
+    phases: list[Phase]
+    mesh: Mesh
+    class_weights: np.ndarray
+    validation: Split
+    recorder: Recorder | None
+    stop: StopSignal
+    state: TrainState = field(init=False)
+    done: int = field(init=False)  # the host's count of steps, so that it never asks a device
+    saved: int = field(init=False)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.done = self.saved = snapshot.info.step
+        # Copies, because the step takes over its buffers and these may be a caller's.
+        weights = jax.tree.map(np.array, dict(snapshot.weights))
+        average = (
+            jax.tree.map(np.array, dict(snapshot.average or weights))
+            if self.info.config.train.average_decay
+            else {}
+        )
+        self.state = parallel.replicate(
+            TrainState(weights, average, (), np.int32(self.done), np.int32(0)), self.mesh
+        )
+        if self.done:
+            self._set_optimizer(self._last_phase(), snapshot.optimizer)
+
+    def run(self, split: Split, validated: bool) -> None:
+        bar = tqdm(
+            total=self.phases[-1].stop,
+            initial=self.done,
+            unit="step",
+            smoothing=0.1,
+            disable=not self.recorder or None,
+        )
+        hosts = jax.process_index(), jax.process_count()
+        try:
+            with bar, training_batches(split, self.info.config, self.done, *hosts) as batches:
+                if self.done and self._validation_is_due() and not validated:
+                    self._validate()
+                for phase in self.phases:
+                    if self.done < phase.stop:
+                        self._run_phase(phase, batches, bar)
+        except Stopped:
+            self._save()
+            if self.recorder:
+                self.recorder.wait()
+            _logger.info("Stopped and saved at step %d. The same command resumes.", self.done)
+            raise
+
+    def _run_phase(self, phase: Phase, batches: Iterator[Batch], bar: tqdm) -> None:  # type: ignore[type-arg]
+        config, settings = self.info.config, self.info.config.train
+        if self.done == phase.start:
+            self._set_optimizer(phase)
+        step = make_step(self.skeleton, config, phase, self.class_weights, self.mesh)
+        running: deque[dict[str, jax.Array]] = deque()
+        since = self.done, time.monotonic()
+        while self.done < phase.stop:
+            self.stop.check()
+            # The batch travels while earlier steps run. At most two are queued, so a stop is prompt.
+            batch = parallel.shard(next(batches), self.mesh)
+            if len(running) > 1:
+                jax.block_until_ready(running.popleft())
+            self.state, metrics = step(self.state, batch)
+            running.append(metrics)
+            self.done += 1
+            bar.update()
+            if self.done % settings.log_every == 0 or self.done == phase.stop:
+                self._require_finite()
+                speed = settings.batch_size * (self.done - since[0]) / (time.monotonic() - since[1])
+                self._log_step(phase, metrics, speed, bar)
+                since = self.done, time.monotonic()
+            if self._validation_is_due():
+                self._save()
+                self._validate()
+            elif self.done % settings.checkpoint_every == 0:
+                self._save()
+
+    def _set_optimizer(self, phase: Phase, stored: Weights | None = None) -> None:
+        params = {name: self.state.weights[name] for name in trained_names(self.skeleton, phase)}
+        shapes = jax.eval_shape(make_optimizer(self.info.config.train, phase).init, params)
+        state = (
+            restore_optimizer(shapes, stored)
+            if stored
+            else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        )
+        self.state = self.state._replace(optimizer=parallel.replicate(state, self.mesh))
+
+    def _last_phase(self) -> Phase:
+        return next(phase for phase in self.phases if self.done <= phase.stop)
+
+    def _validation_is_due(self) -> bool:
+        every = self.info.config.train.eval_every
+        return self.done == self._last_phase().stop or (
+            every is not None and self.done % every == 0
+        )
+
+    def _require_finite(self) -> None:
+        if step := int(self.state.diverged_at):
+            raise diverged(step)
+
+    def _save(self) -> None:
+        self._require_finite()
+        if self.recorder and self.saved < self.done:
+            self.recorder.save(
+                self.state.to_snapshot(self.info.model_copy(update={"step": self.done}))
+            )
+        self.saved = self.done
+
+    def _validate(self) -> None:
+        model = bind(
+            self.skeleton,
+            parallel.local_copy(self.state.average or self.state.weights),
+            jax.random.key(0),
+        )
+        predictor = Predictor(model, **dict(self.info.config.eval))
+        scores = score(predictor, self.validation, self.info.classes, self.stop.check).scores()
+        row = self._record({key: scores[key] for key in ("miou", "pixel_accuracy", "boundary_iou")})
+        stage = f" ({row['stage']})" if "stage" in row else ""
+        _logger.info(
+            "Step %d%s: validation mIoU %.2f, boundary IoU %.2f",
+            self.done,
+            stage,
+            row["miou"] or 0,
+            row["boundary_iou"] or 0,
+        )
+
+    def _log_step(
+        self, phase: Phase, metrics: dict[str, jax.Array], speed: float, bar: tqdm
+    ) -> None:  # type: ignore[type-arg]
+        rate = learning_rate(self.info.config.train, phase, self.done - 1 - phase.start, np)
+        values = jax.device_get(metrics) | {"learning_rate": rate, "images_per_second": speed}
+        loss = self._record({key: float(value) for key, value in values.items()})["loss"]
+        bar.set_postfix_str(f"loss {loss:.3f}, {speed:.1f} images/s", refresh=False)
+        if bar.disable:  # in a job's log file, a line now and then serves better than a bar
+            left = (self.phases[-1].stop - self.done) * self.info.config.train.batch_size / speed
+            _logger.info(
+                "Step %d: loss %.3f, %.1f images/s, %s left",
+                self.done,
+                loss,
+                speed,
+                tqdm.format_interval(left),
+            )
+
+    def _record(self, values: Row) -> Row:
+        stage = {"stage": self._last_phase().stage} if self.info.config.train.stages else {}
+        row = {"step": self.done, **stage, **values}
+        if self.recorder:
+            self.recorder.log.write(row)
+            self.recorder.poll()
+        return row

@@ -1,0 +1,58 @@
+"""Deciding whether a command may continue the run in its folder."""
+
+import numpy as np
+
+from spnet_jax import parallel
+from spnet_jax.checkpoints import Checkpoints
+from spnet_jax.config import Config
+from spnet_jax.config.keys import flatten
+from spnet_jax.errors import UserError
+from spnet_jax.snapshot import Info, Snapshot
+
+# Keys that leave the weights, and the meaning of the best checkpoint, as they are.
+HARMLESS = (
+    "run_dir", "deterministic", "cluster", "data.root", "eval.split",
+    "train.log_every", "train.checkpoint_every", "train.eval_every", "train.workers", "train.remat",
+)  # fmt: skip
+
+
+def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
+    """The checkpoint to continue from, if there is one and it belongs to the same run."""
+    snapshot = checkpoints.load_latest(for_training=True)
+    if len(np.unique(parallel.gather(np.array([snapshot.info.step if snapshot else -1])))) > 1:
+        raise UserError(
+            f"The hosts see different checkpoints in {checkpoints.folder}. Put run_dir on storage that they all share."
+        )
+    if snapshot is None:
+        return None
+    stored, remedy = (
+        snapshot.info,
+        "choose a new run_dir (model.init_from starts it from this run's weights)",
+    )
+    old, new = _settings(stored.config), _settings(wanted.config)
+    if changed := [
+        f"{key} was {old.get(key)} and is now {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]:
+        raise UserError(
+            f"{wanted.config.run_dir} holds a run with other settings: {'; '.join(changed)}. Restore them, or {remedy}."
+        )
+    if stored.classes != wanted.classes or stored.data_fingerprint not in (
+        None,
+        wanted.data_fingerprint,
+    ):
+        raise UserError(
+            f"The data in data.root ({wanted.config.data.root}) has changed since {wanted.config.run_dir} "
+            f"began: its classes, files or labels differ. Restore it, or {remedy}."
+        )
+    return snapshot
+
+
+def _settings(config: Config) -> dict[str, object]:
+    settings = flatten(config.model_dump(mode="json"), "the config")
+    return {
+        key: value
+        for key, value in settings
+        if key not in HARMLESS and key.partition(".")[0] not in HARMLESS
+    }

@@ -1,0 +1,149 @@
+"""The shared operations against direct formulas."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spnet_jax import nn
+from spnet_jax.training import loss
+from tests.support import noise, randomize, relative_error
+
+sides = st.integers(1, 23)
+
+
+@given(sides, sides, sides, sides)
+def test_upsampling_aligns_corners(h, w, new_h, new_w):
+    x = expected = noise(h, w, 2)
+    for axis, (old, new) in enumerate([(h, new_h), (w, new_w)]):
+        at = np.linspace(0, old - 1, new)
+        expected = np.apply_along_axis(
+            lambda v, at=at: np.interp(at, np.arange(len(v)), v), axis, expected
+        )
+    np.testing.assert_allclose(
+        jax.jit(nn.upsample, static_argnums=1)(x, (new_h, new_w)), expected, atol=1e-5
+    )
+
+
+@given(sides, sides, sides)
+def test_adaptive_pooling(h, w, bins):
+    def span(i, size):
+        return slice(i * size // bins, math.ceil((i + 1) * size / bins))
+
+    x = noise(h, w, 2)
+    expected = [[x[span(i, h), span(j, w)].mean((0, 1)) for j in range(bins)] for i in range(bins)]
+    np.testing.assert_allclose(
+        jax.jit(nn.adaptive_pool, static_argnums=1)(x, (bins, bins)), expected, atol=1e-5
+    )
+
+
+def test_strip_pool():
+    x = noise(2, 5, 7, 3)
+    rows, columns = nn.strip_pool(x)
+    np.testing.assert_allclose(rows, x.mean(2, keepdims=True), atol=1e-6)
+    np.testing.assert_allclose(columns, x.mean(1, keepdims=True), atol=1e-6)
+
+
+@pytest.mark.parametrize("custom", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "dilation"),
+    [
+        ((2, 9, 8, 32), (3, 3, 32, 16), 1, 1),
+        ((2, 5, 7, 40), (3, 3, 40, 3), 1, 16),
+        ((1, 9, 1, 128), (3, 1, 128, 8), 1, 1),
+        ((1, 1, 1, 64), (1, 1, 64, 1), 1, 1),
+        ((2, 9, 8, 3), (7, 7, 3, 8), 2, 1),
+        ((2, 9, 8, 32), (1, 1, 32, 8), 2, 1),
+        ((1, 6, 6, 1), (9, 9, 1, 5), 1, 1),
+    ],
+)
+def test_convolution_and_its_gradients_equal_xlas(
+    shape, kernel, stride, dilation, dtype, tolerance, custom
+):
+    def expected(x, k):
+        padding = [(dilation * (size - 1) // 2,) * 2 for size in k.shape[:2]]
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, k, (stride,) * 2, padding, None, (dilation,) * 2, layout, precision="highest"
+        )
+
+    def actual(x, k):
+        return nn.conv2d(x.astype(dtype), k, stride, dilation, custom).astype("float32")
+
+    def with_gradients(function):
+        y, backward = jax.vjp(function, noise(*shape), noise(*kernel, seed=1))
+        return y, *backward(noise(*y.shape, seed=2))
+
+    for ours, theirs in zip(
+        *(jax.jit(with_gradients, static_argnums=0)(f) for f in (actual, expected)), strict=True
+    ):
+        assert relative_error(ours, theirs) < tolerance
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_batch_norm_keeps_unbiased_float32_statistics(dtype):
+    x = jnp.asarray(noise(2, 3, 2, 4) * 3 + 1, dtype)
+    exact, norm = np.asarray(x, np.float64), nn.BatchNorm(4, rngs=nnx.Rngs(0))
+    y = norm(x)
+    assert y.dtype == dtype and norm.var.dtype == "float32"
+    assert (
+        relative_error(y, (exact - exact.mean((0, 1, 2))) / np.sqrt(exact.var((0, 1, 2)) + 1e-5))
+        < 1e-2
+    )
+    assert relative_error(norm.mean[...], 0.1 * exact.mean((0, 1, 2))) < 1e-5
+    assert relative_error(norm.var[...], 0.9 + 0.1 * exact.var((0, 1, 2), ddof=1)) < 1e-5
+
+
+def test_dropout_takes_whole_channels_and_keeps_the_mean():
+    dropout = nn.ChannelDropout(0.25, rngs=nnx.Rngs(0))
+    y = np.asarray(dropout(jnp.ones((8, 2, 2, 500))))
+    assert (y == y[:, :1, :1]).all() and (y[0] != y[1]).any()
+    assert (y == 0).mean() == pytest.approx(0.25, abs=0.03) and y.max() == pytest.approx(1 / 0.75)
+
+
+def test_neutral_modules_add_nothing():
+    x = noise(2, 5, 6, 8)
+    np.testing.assert_allclose(nn.StripPoolingModule(8, rngs=nnx.Rngs(0))(x), x / 2)
+    np.testing.assert_allclose(
+        nnx.jit(lambda m: m(x))(nn.MixedPoolingModule(8, rngs=nnx.Rngs(0))), x.clip(0)
+    )
+
+
+def test_squeeze_excite():
+    x, module = noise(2, 3, 4, 32), randomize(nn.SqueezeExcite(32, rngs=nnx.Rngs(0)))
+    hidden = (x.mean((1, 2)) @ module.squeeze.kernel[0, 0] + module.squeeze.bias[...]).clip(0)
+    gate = 1 / (1 + np.exp(-(hidden @ module.to_gate.kernel[0, 0] + module.to_gate.bias[...])))
+    assert relative_error(module(x), x * gate[:, None, None]) < 1e-5
+
+
+@pytest.mark.parametrize("size", [(4, 5), (29, 37)])
+def test_banded_loss_equals_the_loss_on_full_size_logits(size, monkeypatch):
+    import optax
+
+    monkeypatch.setattr(loss, "_BAND_ELEMENTS", 800)
+    logits, labels = (
+        noise(2, *size, 5),
+        np.random.default_rng(0).choice([0, 1, 2, 3, 4, 65535], (2, 29, 37)),
+    )
+    class_weights = np.array([1, 2, 3, 0, 5], np.float32)
+    weights = np.where(labels < 5, class_weights[labels % 5], 0)
+
+    def expected(x):
+        return (
+            optax.softmax_cross_entropy_with_integer_labels(nn.upsample(x, (29, 37)), labels % 5)
+            * weights
+        ).sum()
+
+    def actual(x):
+        return loss.cross_entropy_sum(x, labels, loss.pixel_weights(labels, class_weights))
+
+    for ours, theirs in zip(
+        *(jax.jit(jax.value_and_grad(f))(logits) for f in (actual, expected)), strict=True
+    ):
+        assert relative_error(ours, theirs) < 1e-5

@@ -1,0 +1,203 @@
+"""The compiled step: one device against many, and against formulas."""
+
+import re
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from spnet_jax import load_config, parallel
+from spnet_jax.data.dataset import IGNORE
+from spnet_jax.data.pipeline import Batch
+from spnet_jax.evaluation.kernels import window_function
+from spnet_jax.runs import build_model
+from spnet_jax.training.optimizer import make_optimizer
+from spnet_jax.training.plan import Phase, plan
+from spnet_jax.training.state import TrainState
+from spnet_jax.training.step import make_step, trained_names
+from spnet_jax.weights import host_weights_of, variables_of
+from tests.support import TINY, noise, randomize, relative_error
+
+SGD = (
+    "train.optimizer=sgd",
+    "train.learning_rate=0.002",
+    "train.warmup_steps=0",
+    "train.batch_size=8",
+)
+PHASE = Phase("joint", 0, 10)
+
+
+@cache
+def model():
+    return randomize(build_model(load_config(*TINY), 5))
+
+
+def batch(seed=0):
+    random = np.random.default_rng(seed)
+    labels = random.integers(0, 5, (8, 32, 32)).astype(np.uint16)
+    labels[:2], labels[2, :20] = IGNORE, IGNORE  # the first of four devices has no labelled pixel
+    return Batch(random.integers(0, 256, (8, 32, 32, 3), np.uint8), labels)
+
+
+@cache
+def compiled(devices, *overrides):
+    config = load_config(*TINY, *SGD, *overrides)
+    group = config.train.batch_norm if isinstance(config.train.batch_norm, int) else None
+    mesh = parallel.make_mesh(jax.devices()[:devices], group)
+    return config, mesh, make_step(model(), config, PHASE, np.arange(1, 6, dtype=np.float32), mesh)
+
+
+def first_state(config, skeleton, weights):
+    optimizer = make_optimizer(config.train, PHASE).init(
+        {name: weights[name] for name in trained_names(skeleton, PHASE)}
+    )
+    return TrainState(weights, {}, optimizer, np.int32(0), np.int32(0))
+
+
+def train(devices, *overrides, batches=None):
+    config, mesh, step = compiled(devices, *overrides)
+    state, losses = (
+        parallel.replicate(
+            first_state(config, model(), jax.tree.map(np.array, host_weights_of(model()))), mesh
+        ),
+        [],
+    )
+    for one in batches or [batch(0), batch(1)]:
+        state, metrics = step(state, parallel.shard(one, mesh))
+        losses.append(float(metrics["loss"]))
+    return losses, jax.device_get(state)
+
+
+def assert_same_run(a, b):
+    np.testing.assert_allclose(a[0], b[0], rtol=1e-5)
+    start = host_weights_of(model())
+    for name, value in a[1].weights.items():
+        np.testing.assert_allclose(value, b[1].weights[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    moves = [
+        np.concatenate(
+            [(run[1].weights[n] - start[n]).ravel() for n in trained_names(model(), PHASE)]
+        )
+        for run in (a, b)
+    ]
+    assert relative_error(*moves) < 1e-2
+
+
+def statistics():
+    return [name for name, v in variables_of(model()).items() if isinstance(v, nnx.BatchStat)]
+
+
+def test_one_device_equals_four():
+    assert_same_run(train(1), train(4))
+
+
+def test_accumulation_does_not_depend_on_the_devices_or_on_rematerialisation():
+    assert_same_run(
+        train(1, "train.accumulate=2"), train(4, "train.accumulate=2", "train.remat=true")
+    )
+
+
+def test_accumulation_equals_one_batch_when_statistics_are_frozen(monkeypatch):
+    monkeypatch.setattr(model().head.scorer.dropout, "rate", 0)
+    monkeypatch.setattr(model().aux_head.dropout, "rate", 0)
+    whole, parts = (train(2, "train.batch_norm=frozen", f"train.accumulate={n}") for n in (1, 4))
+    assert_same_run(whole, parts)
+    for name in statistics():
+        np.testing.assert_array_equal(whole[1].weights[name], host_weights_of(model())[name])
+
+
+def test_groups_normalise_apart_and_average_their_statistics():
+    images, labels, _ = batch()
+    halves = [Batch(np.concatenate([x, x]), labels) for x in (images[:4], images[4:])]
+    apart = [train(4, batches=[half])[1].weights for half in halves]
+    grouped = train(4, "train.batch_norm=2", batches=[batch()])[1].weights
+    for name in (
+        name for name in statistics() if name.startswith("backbone") and name.endswith("mean")
+    ):
+        np.testing.assert_allclose(
+            grouped[name], (apart[0][name] + apart[1][name]) / 2, rtol=1e-4, atol=1e-5
+        )
+
+
+def test_a_batch_with_no_labelled_pixel_has_zero_loss():
+    losses, state = train(
+        4, batches=[batch()._replace(labels=np.full((8, 32, 32), IGNORE, np.uint16))]
+    )
+    assert losses == [0] and state.diverged_at == 0
+    assert all(np.isfinite(x).all() for x in state.weights.values())
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_optimisers_equal_pytorchs(name):
+    torch = pytest.importorskip("torch")
+    config = load_config(
+        "quickstart", f"train.optimizer={name}", "train.warmup_steps=3", "train.head_rate=10"
+    ).train
+    params = {"backbone.kernel": noise(4), "head.kernel": noise(4, seed=1)}
+    theirs = [torch.tensor(x, requires_grad=True) for x in params.values()]
+    kind, extra = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
+    peer = kind([{"params": [p]} for p in theirs], weight_decay=config.weight_decay, **extra)
+    optimizer = make_optimizer(config, PHASE)
+    state = optimizer.init(params)
+    for step in range(10):
+        gradient = noise(4, seed=step + 2)
+        updates, state = optimizer.update(dict.fromkeys(params, gradient), state, params)
+        params = {key: params[key] + updates[key] for key in params}
+        for group, factor in zip(peer.param_groups, (1, 10), strict=True):
+            group["lr"] = (
+                factor * config.learning_rate * min((step + 1) / 3, 1) * (1 - step / 10) ** 0.9
+            )
+            group["params"][0].grad = torch.tensor(gradient)
+        peer.step()
+    np.testing.assert_allclose(
+        list(params.values()), [p.detach().numpy() for p in theirs], atol=2e-6
+    )
+
+
+def test_plans():
+    assert plan(load_config("ade20k/spnet50").train, 20210) == [Phase("joint", 0, 151575)]
+    phases = plan(load_config("voc/dpn", "train.steps=100").train, 1)
+    assert [(p.stage, p.stop) for p in phases] == [
+        ("unary", 70),
+        ("triple", 75),
+        ("context", 85),
+        ("joint", 100),
+    ]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_lowering_for_accelerators(platform):
+    config, mesh = (
+        load_config(*TINY, *SGD, "precision=bfloat16", "model.width=32"),
+        parallel.make_mesh(),
+    )
+    skeleton = nnx.eval_shape(lambda: build_model(config, 5))
+    weights = {name: v.get_value() for name, v in variables_of(skeleton).items()}
+    state = jax.eval_shape(lambda w: first_state(config, skeleton, w), weights)
+    step = make_step(skeleton, config, PHASE, np.ones(5, np.float32), mesh)
+    training = step.trace(state, batch()).lower(lowering_platforms=(platform,)).as_text()
+
+    skeleton.eval()
+    graph, variables = nnx.split(skeleton)
+    arrays, structure = jax.tree.flatten(variables)
+    traced = window_function(graph, structure, True, mesh).trace(arrays, noise(4, 32, 32, 3), None)
+    evaluation = traced.lower(lowering_platforms=(platform,)).as_text()
+
+    # The stem, 8 blocks of 2 (shortcuts share theirs), 2 SPMs, the head's 2, an MPM's 4 and the auxiliary 1.
+    exchanges, gradients = 1 + 16 + 2 + 2 + 4 + 1, len(trained_names(skeleton, PHASE))
+    assert (
+        training.count("stablehlo.all_reduce") == 2 * exchanges + gradients + 4
+    )  # and the pixel count and 3 losses
+    assert "stablehlo.all_reduce" not in evaluation
+    for program in (training, evaluation):
+        assert "stablehlo.convolution" in program
+        assert not re.search(
+            r"callback|infeed|outfeed|stablehlo\.send|all_gather|all_to_all", program
+        )
+        assert not re.search(
+            r"bitcast_convert[^\n]*bf16|LayoutConstraint", program
+        )  # the CPU's convolution
+    assert re.search(
+        r"bitcast_convert[^\n]*bf16", traced.lower(lowering_platforms=("cpu",)).as_text()
+    )
