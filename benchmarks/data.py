@@ -22,9 +22,7 @@ def dataset(root, count, side):
             path = root / folder / f"{index}.png"
             if index < 20:
                 pixels = random.integers(0, top, shape, np.uint8)
-                cv2.imwrite(
-                    str(path), cv2.resize(pixels, (side, side), interpolation=cv2.INTER_NEAREST)
-                )
+                cv2.imwrite(str(path), cv2.resize(pixels, (side, side), interpolation=cv2.INTER_NEAREST))
             else:
                 os.link(root / folder / f"{index % 20}.png", path)
     return (
@@ -39,10 +37,7 @@ def dataset(root, count, side):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        config, start = (
-            spnet_jax.load_config(*dataset(folder / "many", 100_000, 8)),
-            time.perf_counter(),
-        )
+        config, start = (spnet_jax.load_config(*dataset(folder / "many", 100_000, 8)), time.perf_counter())
         examples = len(open_dataset(config.data).split("train"))
         report(f"index 200,000 files ({examples} training examples)", time.perf_counter() - start)
         for count in (700, 2800):

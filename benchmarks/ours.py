@@ -43,9 +43,7 @@ def _prepare(setting):
 def train_step(setting):
     (config, model), phase, mesh = _prepare(setting), Phase("joint", 0, 10**6), parallel.make_mesh()
     weights, (images, labels) = weights_of(model), setting.batch()
-    optimizer = make_optimizer(config.train, phase).init(
-        {name: weights[name] for name in trained_names(model, phase)}
-    )
+    optimizer = make_optimizer(config.train, phase).init({name: weights[name] for name in trained_names(model, phase)})
     state = parallel.replicate(TrainState(weights, {}, optimizer, np.int32(0), np.int32(0)), mesh)
     step = make_step(model, config, phase, np.ones(cases.CLASSES, np.float32), mesh)
 
@@ -53,9 +51,7 @@ def train_step(setting):
         nonlocal state
         losses = []
         for _ in range(setting.repeats):
-            state, metrics = step(
-                state, parallel.shard(Batch(images, labels.astype(np.uint16)), mesh)
-            )
+            state, metrics = step(state, parallel.shard(Batch(images, labels.astype(np.uint16)), mesh))
             losses.append(metrics["loss"])
         jax.block_until_ready(state)
         return [float(losses[0])]
@@ -80,9 +76,7 @@ def inference(setting):
 def multiscale_eval(setting):
     config, model = _prepare(setting)
     predictor, dataset = spnet_jax.Predictor(model, **dict(config.eval)), open_dataset(config.data)
-    return lambda: (
-        score(predictor, dataset.split("val"), dataset.classes).tally.confusion.sum(0).tolist()
-    )
+    return lambda: score(predictor, dataset.split("val"), dataset.classes).tally.confusion.sum(0).tolist()
 
 
 def input_pipeline(setting):
@@ -93,10 +87,7 @@ def input_pipeline(setting):
 
     def work():
         with training_batches(split, config) as batches:
-            labels = [
-                batch.labels[:, ::16, ::16]
-                for batch in itertools.islice(batches, cases.PIPELINE_BATCHES)
-            ]
+            labels = [batch.labels[:, ::16, ::16] for batch in itertools.islice(batches, cases.PIPELINE_BATCHES)]
         return [float(np.mean(np.array(labels) < cases.CLASSES))]
 
     return work

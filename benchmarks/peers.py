@@ -34,9 +34,7 @@ def sgd(model, **options):
 
 
 def loss_of(model, images, labels):
-    main, aux = (
-        torch.nn.functional.cross_entropy(x, labels, ignore_index=IGNORE) for x in model(images)
-    )
+    main, aux = (torch.nn.functional.cross_entropy(x, labels, ignore_index=IGNORE) for x in model(images))
     return main + 0.4 * aux
 
 
@@ -52,16 +50,11 @@ def scaled(size, scale):
 
 def margins(size):
     """The padding before and after each axis that makes it hold a window."""
-    return [
-        (spare // 2, spare - spare // 2) for spare in (max(cases.CROP - side, 0) for side in size)
-    ]
+    return [(spare // 2, spare - spare // 2) for spare in (max(cases.CROP - side, 0) for side in size)]
 
 
 def corners(size):
-    starts = (
-        [*range(0, side - cases.CROP, math.ceil(cases.CROP * 2 / 3)), side - cases.CROP]
-        for side in size
-    )
+    starts = ([*range(0, side - cases.CROP, math.ceil(cases.CROP * 2 / 3)), side - cases.CROP] for side in size)
     rows, columns = starts
     return [(top, left) for top in rows for left in columns]
 
@@ -79,12 +72,6 @@ def pipeline(examples):
     count = cases.PIPELINE_BATCH * cases.PIPELINE_BATCHES
     sampler = torch.utils.data.RandomSampler(examples, num_samples=count)
     loader = torch.utils.data.DataLoader(
-        examples,
-        cases.PIPELINE_BATCH,
-        sampler=sampler,
-        num_workers=min(os.cpu_count(), 16),
-        persistent_workers=True,
+        examples, cases.PIPELINE_BATCH, sampler=sampler, num_workers=min(os.cpu_count(), 16), persistent_workers=True
     )
-    return lambda: [
-        float(np.mean([(labels[:, ::16, ::16] != IGNORE).numpy() for _, labels in loader]))
-    ]
+    return lambda: [float(np.mean([(labels[:, ::16, ::16] != IGNORE).numpy() for _, labels in loader]))]

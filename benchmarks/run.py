@@ -94,14 +94,9 @@ def measure(case, setting, rounds, with_compile):
         for name, worker in workers.items():
             expected = np.array(results["torch_as_released"])
             difference = float(np.abs(results[name] - expected).sum() / np.abs(expected).sum())
-            details[name] |= {
-                "peak_gb": worker.submit(peak_memory).result() / 1e9,
-                "difference": difference,
-            }
+            details[name] |= {"peak_gb": worker.submit(peak_memory).result() / 1e9, "difference": difference}
             if difference > TOLERANCES[case]:
-                raise SystemExit(
-                    f"In {case}, {name} differs from the released code by {difference:.1%}."
-                )
+                raise SystemExit(f"In {case}, {name} differs from the released code by {difference:.1%}.")
     return details
 
 
@@ -110,21 +105,15 @@ def main():
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--cases", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--no-compile", action="store_true", help="do not try torch.compile for the tuned peer"
-    )
+    parser.add_argument("--no-compile", action="store_true", help="do not try torch.compile for the tuned peer")
     arguments = parser.parse_args()
     medians, details = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         with process() as worker:
-            setting = cases.Setting(
-                Path(folder), worker.submit(write_inputs, Path(folder)).result()
-            )
+            setting = cases.Setting(Path(folder), worker.submit(write_inputs, Path(folder)).result())
         for case in arguments.cases:
             details[case] = measure(case, setting, arguments.rounds, not arguments.no_compile)
-            times = medians[case] = {
-                name: statistics.median(d["timings"]) for name, d in details[case].items()
-            }
+            times = medians[case] = {name: statistics.median(d["timings"]) for name, d in details[case].items()}
             times["torch_tuned"] = min(times["torch_tuned"], times.pop("torch_compiled", np.inf))
             print(
                 case,

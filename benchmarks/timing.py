@@ -23,9 +23,7 @@ def command(*arguments, **variables):
     """The seconds and the peak gigabytes of `python ARGUMENTS`."""
     start = time.perf_counter()
     process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | variables,
-        stdout=subprocess.DEVNULL,
+        [sys.executable, *map(str, arguments)], env=os.environ | variables, stdout=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, arguments
@@ -37,7 +35,4 @@ def spnet(*arguments, **variables):
 
 
 def report(label, seconds, gigabytes=None):
-    print(
-        f"{label:<66}{seconds:9.3f} s" + (f"{gigabytes:8.2f} GB" if gigabytes is not None else ""),
-        flush=True,
-    )
+    print(f"{label:<66}{seconds:9.3f} s" + (f"{gigabytes:8.2f} GB" if gigabytes is not None else ""), flush=True)

@@ -36,11 +36,7 @@ def train_step(setting):
 
 def inference(setting):
     model = peers.load_twin(setting, as_released=True).eval()
-    images = (
-        peers.normalized(torch.from_numpy(setting.batch()[0]))
-        .contiguous()
-        .to(peers.device_of(setting))
-    )
+    images = peers.normalized(torch.from_numpy(setting.batch()[0])).contiguous().to(peers.device_of(setting))
 
     @torch.no_grad()
     def work():
@@ -52,9 +48,7 @@ def inference(setting):
 
 
 def _read(image, mask):
-    return cv2.imread(image, cv2.IMREAD_COLOR_RGB).astype(np.float32), cv2.imread(
-        mask, cv2.IMREAD_GRAYSCALE
-    ) - 1
+    return cv2.imread(image, cv2.IMREAD_COLOR_RGB).astype(np.float32), cv2.imread(mask, cv2.IMREAD_GRAYSCALE) - 1
 
 
 def multiscale_eval(setting):
@@ -69,18 +63,9 @@ def multiscale_eval(setting):
         h, w = peers.scaled(image.shape[:2], scale)
         (top, bottom), (left, right) = peers.margins((h, w))
         padded = cv2.copyMakeBorder(
-            cv2.resize(image, (w, h)),
-            top,
-            bottom,
-            left,
-            right,
-            cv2.BORDER_CONSTANT,
-            value=(255 * cases.MEAN).tolist(),
+            cv2.resize(image, (w, h)), top, bottom, left, right, cv2.BORDER_CONSTANT, value=(255 * cases.MEAN).tolist()
         )
-        sums, counts = (
-            np.zeros((*padded.shape[:2], cases.CLASSES)),
-            np.zeros((*padded.shape[:2], 1)),
-        )
+        sums, counts = (np.zeros((*padded.shape[:2], cases.CLASSES)), np.zeros((*padded.shape[:2], 1)))
         for y, x in peers.corners(padded.shape[:2]):
             sums[y : y + CROP, x : x + CROP] += window(padded[y : y + CROP, x : x + CROP])
             counts[y : y + CROP, x : x + CROP] += 1
@@ -111,23 +96,15 @@ class _Examples(peers.Examples):
 
         def transform(pixels, interpolation, fill, blur):
             pixels = cv2.resize(pixels, size[::-1], interpolation=interpolation)
-            pixels = cv2.warpAffine(
-                pixels, rotation, size[::-1], flags=interpolation, borderValue=fill
-            )
+            pixels = cv2.warpAffine(pixels, rotation, size[::-1], flags=interpolation, borderValue=fill)
             pixels = cv2.GaussianBlur(pixels, (5, 5), 0) if blur else pixels
             pixels = cv2.flip(pixels, 1) if flip else pixels
             if min(size) < CROP:
-                pixels = cv2.copyMakeBorder(
-                    pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill
-                )
+                pixels = cv2.copyMakeBorder(pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
             return torch.from_numpy(pixels[y : y + CROP, x : x + CROP])
 
-        image = transform(
-            image, cv2.INTER_LINEAR, (255 * cases.MEAN).tolist(), random.random() < 0.5
-        )
-        return peers.normalized(image), transform(
-            labels, cv2.INTER_NEAREST, peers.IGNORE, False
-        ).long()
+        image = transform(image, cv2.INTER_LINEAR, (255 * cases.MEAN).tolist(), random.random() < 0.5)
+        return peers.normalized(image), transform(labels, cv2.INTER_NEAREST, peers.IGNORE, False).long()
 
 
 def input_pipeline(setting):

@@ -34,10 +34,7 @@ def train_step(setting):
     model, device = _model(setting), peers.device_of(setting)
     optimizer, batch = peers.sgd(model, fused=True), [torch.from_numpy(x) for x in setting.batch()]
     batch = [x.pin_memory() for x in batch] if setting.gpu else batch
-    loss_of = _mixed(
-        lambda images, labels: peers.loss_of(model, peers.normalized(images), labels.long()),
-        setting,
-    )
+    loss_of = _mixed(lambda images, labels: peers.loss_of(model, peers.normalized(images), labels.long()), setting)
 
     def work():
         losses = []
@@ -85,13 +82,8 @@ def multiscale_eval(setting):
 
     def predict(image):
         sizes = [peers.scaled(image.shape[2:], scale) for scale in cases.SCALES]
-        views = [
-            F.pad(F.interpolate(image, s, mode="bilinear"), sum(peers.margins(s)[::-1], ()))
-            for s in sizes
-        ]
-        crops = [
-            v[..., y : y + CROP, x : x + CROP] for v in views for y, x in peers.corners(v.shape[2:])
-        ]
+        views = [F.pad(F.interpolate(image, s, mode="bilinear"), sum(peers.margins(s)[::-1], ())) for s in sizes]
+        crops = [v[..., y : y + CROP, x : x + CROP] for v in views for y, x in peers.corners(v.shape[2:])]
         results, total = probabilities(crops), 0
         for (h, w), view in zip(sizes, views, strict=True):
             sums = torch.zeros(1, *view.shape[2:], cases.CLASSES, device=device).permute(0, 3, 1, 2)
@@ -101,9 +93,7 @@ def multiscale_eval(setting):
                 counts[y : y + CROP, x : x + CROP] += 1
             (top, _), (left, _) = peers.margins((h, w))
             total += F.interpolate(
-                sums.div_(counts)[..., top : top + h, left : left + w],
-                image.shape[2:],
-                mode="bilinear",
+                sums.div_(counts)[..., top : top + h, left : left + w], image.shape[2:], mode="bilinear"
             )
         return total[0].argmax(0)
 
@@ -129,18 +119,12 @@ class _Examples(peers.Examples):
         image, labels = _read(*self.files[index])
         scale, centre = random.uniform(0.5, 2), np.array(labels.shape[::-1]) / 2
         matrix = cv2.getRotationMatrix2D(centre, random.uniform(-10, 10), scale)
-        matrix[:, 2] += (
-            CROP / 2
-            - centre
-            + [random.uniform(-1, 1) * max(c * scale - CROP / 2, 0) for c in centre]
-        )
+        matrix[:, 2] += CROP / 2 - centre + [random.uniform(-1, 1) * max(c * scale - CROP / 2, 0) for c in centre]
         if random.random() < 0.5:
             matrix[0] = [0, 0, CROP - 1] - matrix[0]
         image = cv2.warpAffine(image, matrix, (CROP, CROP), borderValue=(255 * cases.MEAN).tolist())
         image = cv2.GaussianBlur(image, (5, 5), 0) if random.random() < 0.5 else image
-        return image, cv2.warpAffine(
-            labels, matrix, (CROP, CROP), flags=cv2.INTER_NEAREST, borderValue=peers.IGNORE
-        )
+        return image, cv2.warpAffine(labels, matrix, (CROP, CROP), flags=cv2.INTER_NEAREST, borderValue=peers.IGNORE)
 
 
 def input_pipeline(setting):

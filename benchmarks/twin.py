@@ -90,31 +90,17 @@ class Backbone(nn.Module):
         super().__init__()
         bottleneck, channels = depth >= 50, 2 * width if deep_stem else width
         if deep_stem:
-            self.conv1 = nn.Sequential(
-                *cbr(3, width, 3, 2), *cbr(width, width, 3), conv(width, channels, 3)
-            )
+            self.conv1 = nn.Sequential(*cbr(3, width, 3, 2), *cbr(width, width, 3), conv(width, channels, 3))
         else:
             self.conv1 = conv(3, width, 7, 2)
         self.bn1 = nn.BatchNorm2d(channels)
-        for stage, (count, stride, dilation) in enumerate(
-            zip(BLOCKS[depth], (1, 2, 1, 1), (1, 1, 2, 4), strict=True)
-        ):
+        for stage, (count, stride, dilation) in enumerate(zip(BLOCKS[depth], (1, 2, 1, 1), (1, 1, 2, 4), strict=True)):
             firsts = [max(dilation // 2, 1)] + [dilation] * (count - 1)
             firsts = (4, 8, 16) if bottleneck and stage == 3 else firsts
             layer = nn.Sequential()
             for i, first in enumerate(firsts):
                 with_spm = stage == 3 or i == count - 1
-                layer.append(
-                    Block(
-                        channels,
-                        width << stage,
-                        bottleneck,
-                        1 if i else stride,
-                        first,
-                        dilation,
-                        with_spm,
-                    )
-                )
+                layer.append(Block(channels, width << stage, bottleneck, 1 if i else stride, first, dilation, with_spm))
                 channels = layer[-1].c_out
             self.add_module(f"layer{stage + 1}", layer)
         self.channels = channels

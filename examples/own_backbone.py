@@ -19,8 +19,6 @@ class Backbone(nnx.Module):
 
 rngs = nnx.Rngs(0)
 model = spnet_jax.SPNet(Backbone(rngs), num_classes=5, mpms=1, rngs=rngs)
-config = spnet_jax.load_config(
-    "quickstart", "run_dir=runs/own", "train.steps=60", "train.crop_size=64"
-)
+config = spnet_jax.load_config("quickstart", "run_dir=runs/own", "train.steps=60", "train.crop_size=64")
 spnet_jax.train(config, model)
 trained = spnet_jax.load_model("runs/own", model=model)

@@ -33,10 +33,7 @@ def step(state, inputs, targets):
 
 inputs = jax.random.uniform(jax.random.key(0), (2 * mesh.size, 12, 12, 16))
 targets = inputs + inputs.mean(2, keepdims=True)
-state, losses = (
-    jax.device_put((params, statistics, optimizer.init(params)), jax.NamedSharding(mesh, P())),
-    [],
-)
+state, losses = (jax.device_put((params, statistics, optimizer.init(params)), jax.NamedSharding(mesh, P())), [])
 for _ in range(40):
     state, loss = step(state, inputs, targets)
     losses.append(float(loss))

@@ -30,9 +30,7 @@ model, optimizer = Net(), optax.adam(0.02)
 @jax.jit
 def step(variables, optimizer_state):
     def loss_of(params):
-        logits, updated = model.apply(
-            {**variables, "params": params}, images, train=True, mutable="batch_stats"
-        )
+        logits, updated = model.apply({**variables, "params": params}, images, train=True, mutable="batch_stats")
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), updated
 
     (loss, updated), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])

@@ -1,5 +1,6 @@
 from . import models as models
 from . import nn as nn
+from . import runtime as runtime
 from .config import load_config as load_config
 from .errors import UserError as UserError
 from .evaluation.predictor import Predictor as Predictor

@@ -56,20 +56,11 @@ class Checkpoints:
         """Without `for_training`, only the weights that a model is built from are read."""
         try:
             info = Info.parse(self._info_path(step).read_text(), self.folder / str(step))
-            wanted = (
-                info.checksums
-                if for_training
-                else ["average" if "average" in info.checksums else "weights"]
-            )
-            parts = {
-                part: _restore(self.folder / str(step) / part, info.checksums[part])
-                for part in wanted
-            }
+            wanted = info.checksums if for_training else ["average" if "average" in info.checksums else "weights"]
+            parts = {part: _restore(self.folder / str(step) / part, info.checksums[part]) for part in wanted}
         except NewerFormatError:
             raise
-        except (
-            Exception
-        ) as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+        except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
             raise DamagedError(
                 f"The checkpoint {self.folder / str(step)} is damaged ({_first_line(error)})."
             ) from error
@@ -128,9 +119,7 @@ def _checkpointer() -> ocp.Checkpointer:
     alone = ocp.options.MultiprocessingOptions(
         primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"host{me}"
     )
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
 def _restore(path: epath.Path, checksum: int) -> dict[str, Any]:
@@ -144,9 +133,7 @@ def _restore(path: epath.Path, checksum: int) -> dict[str, Any]:
 def _checksum(arrays: Weights) -> int:
     checksum = 0
     for name in sorted(arrays):
-        checksum = zlib.crc32(
-            np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum)
-        )
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum))
     return checksum
 
 

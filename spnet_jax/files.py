@@ -41,10 +41,7 @@ def write_whole(path: epath.Path, content: bytes) -> None:
 
 
 def write_json(path: epath.Path, content: object) -> None:
-    write_whole(
-        path,
-        json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n",
-    )
+    write_whole(path, json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
 
 def identity(path: PathLike) -> object:

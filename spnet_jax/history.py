@@ -18,9 +18,7 @@ def read_history(run_dir: PathLike) -> list[Row]:
     try:
         return [json.loads(line) for line in lines if line.strip()]
     except ValueError as error:
-        raise UserError(
-            f"{path} has a line that is not JSON ({error}). Remove that line."
-        ) from error
+        raise UserError(f"{path} has a line that is not JSON ({error}). Remove that line.") from error
 
 
 def scores_of(rows: Iterable[Row]) -> dict[int, float]:
@@ -28,8 +26,4 @@ def scores_of(rows: Iterable[Row]) -> dict[int, float]:
 
 
 def best_step(scores: dict[int, float], among: Collection[int]) -> int | None:
-    return max(
-        (step for step in scores if step in among),
-        key=lambda step: (scores[step], step),
-        default=None,
-    )
+    return max((step for step in scores if step in among), key=lambda step: (scores[step], step), default=None)

@@ -19,9 +19,7 @@ GROUP, MEMBER = AXES = ("group", "member")
 SPLIT, WHOLE = PartitionSpec(AXES), PartitionSpec()
 
 
-def cluster_arguments(
-    config: ClusterConfig, environment: Mapping[str, str]
-) -> dict[str, Any] | None:
+def cluster_arguments(config: ClusterConfig, environment: Mapping[str, str]) -> dict[str, Any] | None:
     """For `jax.distributed.initialize`, or None on one host, where its detection would probe the cloud."""
     if config.coordinator:
         local = config.coordinator.startswith(("127.", "localhost:"))
@@ -36,9 +34,7 @@ def cluster_arguments(
         return None
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return {"cluster_detection_method": "slurm"}
-    if "," in environment.get("TPU_WORKER_HOSTNAMES", "") + environment.get(
-        "TPU_PROCESS_ADDRESSES", ""
-    ):
+    if "," in environment.get("TPU_WORKER_HOSTNAMES", "") + environment.get("TPU_PROCESS_ADDRESSES", ""):
         return {}
     return None
 
@@ -95,6 +91,4 @@ def gather(values: np.ndarray) -> np.ndarray:
 def _place(tree: T, sharding: NamedSharding) -> T:
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
-    )
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree)

@@ -19,17 +19,7 @@ Which = Literal["latest", "best"] | int
 EXPORT_INFO, EXPORT_WEIGHTS = "config.json", "model.safetensors"
 
 _VGG_KEYS = {"width", "fc_width"}
-_SPNET_KEYS = {
-    "stem",
-    "width",
-    "output_stride",
-    "gate",
-    "placement",
-    "head",
-    "mpms",
-    "branches",
-    "neutral_start",
-}
+_SPNET_KEYS = {"stem", "width", "output_stride", "gate", "placement", "head", "mpms", "branches", "neutral_start"}
 
 
 def build_model(config: Config, num_classes: int, *, pretrained: str | None = None) -> nnx.Module:
@@ -64,38 +54,26 @@ def open_snapshot(folder: PathLike, checkpoint: Which = "latest") -> Snapshot:
         return latest
     step = best_step(scores_of(read_history(folder)), steps) if checkpoint == "best" else checkpoint
     if step not in steps:
-        wanted = (
-            "validated checkpoint" if checkpoint == "best" else f"checkpoint of step {checkpoint}"
-        )
-        raise UserError(
-            f"{folder} has no {wanted}. Choose one of its steps: {', '.join(map(str, steps))}."
-        )
+        wanted = "validated checkpoint" if checkpoint == "best" else f"checkpoint of step {checkpoint}"
+        raise UserError(f"{folder} has no {wanted}. Choose one of its steps: {', '.join(map(str, steps))}.")
     return checkpoints.load(int(step))
 
 
-def restore_model(
-    snapshot: Snapshot, config: Config | None = None, skeleton: nnx.Module | None = None
-) -> Any:
+def restore_model(snapshot: Snapshot, config: Config | None = None, skeleton: nnx.Module | None = None) -> Any:
     """A model in evaluation mode, which carries its `classes`, `colors` and evaluation `protocol`."""
     info = snapshot.info
     settings = config or info.config
     if skeleton is None:
         skeleton = nnx.eval_shape(lambda: build_model(settings, len(info.classes)))
     shapes = {name: array.shape for name, array in weights_of(skeleton).items()}
-    require_match(
-        shapes, snapshot.weights, info.config.run_dir, "Use the model that the run trained."
-    )
-    model: Any = bind(
-        skeleton, jax.device_put(dict(snapshot.weights)), jax.random.key(settings.seed)
-    )
+    require_match(shapes, snapshot.weights, info.config.run_dir, "Use the model that the run trained.")
+    model: Any = bind(skeleton, jax.device_put(dict(snapshot.weights)), jax.random.key(settings.seed))
     model.classes, model.colors, model.protocol = info.classes, info.colors, settings.eval
     model.eval()
     return model
 
 
-def load_model(
-    folder: PathLike, checkpoint: Which = "latest", *, model: nnx.Module | None = None
-) -> Any:
+def load_model(folder: PathLike, checkpoint: Which = "latest", *, model: nnx.Module | None = None) -> Any:
     """The model of a run or an export, in evaluation mode and in the run's precision.
 
     `checkpoint` is "latest", "best" or a step. For a run of your own model, pass one like it.

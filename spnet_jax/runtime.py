@@ -13,7 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc
 
 
 def cache_compilations() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spnet-jax"
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_compilation_cache_max_size", 4 * 2**30)
@@ -31,5 +31,5 @@ def prepare_process() -> None:
     """Call it before JAX starts its threads, which is also before JAX can say what it runs on."""
     cache_compilations()
     accelerated = entry_points(group="jax_plugins") or find_spec("libtpu")
-    if jax.config.jax_platforms == "cpu" or not accelerated:
+    if jax.config.values["jax_platforms"] == "cpu" or not accelerated:
         keep_freed_memory()

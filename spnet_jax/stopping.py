@@ -23,9 +23,7 @@ class StopSignal:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)
-            }
+            self._handlers = {n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -37,9 +35,7 @@ class StopSignal:
         agreed = self._received
         if jax.process_count() > 1:
             # Each vote is read at the next call, when it has long been counted: no device waits.
-            votes = parallel.shard(
-                np.full(jax.local_device_count(), self._received, np.int32), self._mesh
-            )
+            votes = parallel.shard(np.full(jax.local_device_count(), self._received, np.int32), self._mesh)
             earlier, self._vote = self._vote, self._count(votes)
             agreed = 0 if earlier is None else int(earlier)
         if agreed:

@@ -33,10 +33,7 @@ _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var":
 _RENAMES: list[tuple[str, Any]] = [
     (r"^backbone\.", "pretrained."),
     (r"stages\.(\d)\.layers", lambda m: f"layer{int(m[1]) + 1}"),
-    (
-        r"^layers\.([0-4])\.convs\.(\d)",
-        lambda m: f"features.{_VGG_GROUPS[int(m[1])] + 2 * int(m[2])}",
-    ),
+    (r"^layers\.([0-4])\.convs\.(\d)", lambda m: f"features.{_VGG_GROUPS[int(m[1])] + 2 * int(m[2])}"),
     (r"^layers\.5\.convs\.(\d)", lambda m: f"pre_logits.fc{int(m[1]) + 1}"),
     (r"gate\.row_conv", "spm.convs.0"),
     (r"gate\.column_conv", "spm.convs.1"),
@@ -73,9 +70,7 @@ def load_imagenet_weights(backbone: nnx.Module, source: Source) -> None:
             matrix = tensors.pop(f"{old}.weight")
             size = 7 if new.endswith("1") else 1
             tensors[f"{new}.weight"] = matrix.reshape(len(matrix), -1, size, size)
-            tensors |= {
-                f"{new}.bias": tensors.pop(name) for name in [f"{old}.bias"] if name in tensors
-            }
+            tensors |= {f"{new}.bias": tensors.pop(name) for name in [f"{old}.bias"] if name in tensors}
     dropped = ("fc.", "head.fc.", "classifier.6.")
     _load(
         {name: v for name, v in variables_of(backbone).items() if ".gate." not in name},
@@ -92,16 +87,10 @@ def _load(variables: Mapping[str, nnx.Variable[Any]], tensors: Weights, source: 
         for name, v in variables.items()
     }
     label = "the mapping" if isinstance(source, Mapping) else source
-    require_match(
-        shapes, tensors, label, "Check the model's name, stem (deep or plain) and classes."
-    )
+    require_match(shapes, tensors, label, "Check the model's name, stem (deep or plain) and classes.")
     ours = {name: tensors[theirs[name]] for name in variables}
     # OIHW → HWIO
-    assign(
-        variables,
-        {n: t.transpose(2, 3, 1, 0) if t.ndim == 4 else t for n, t in ours.items()},
-        label,
-    )
+    assign(variables, {n: t.transpose(2, 3, 1, 0) if t.ndim == 4 else t for n, t in ours.items()}, label)
 
 
 def _torch_name(name: str, deep_stem: bool) -> str:
@@ -115,9 +104,7 @@ def _torch_name(name: str, deep_stem: bool) -> str:
 def _read(source: Source) -> dict[str, np.ndarray]:
     tensors = source if isinstance(source, Mapping) else _read_file(_locate(os.fspath(source)))
     return {
-        name.removeprefix("module."): np.asarray(
-            t.detach().cpu().float() if hasattr(t, "detach") else t
-        )
+        name.removeprefix("module."): np.asarray(t.detach().cpu().float() if hasattr(t, "detach") else t)
         for name, t in tensors.get("state_dict", tensors).items()
         if not name.endswith("num_batches_tracked")
     }
@@ -127,14 +114,8 @@ def _locate(source: str) -> epath.Path:
     path = epath.Path(source).expanduser()
     if path.exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.suffix in (
-        ".pth",
-        ".pt",
-        ".safetensors",
-    ):
-        raise UserError(
-            f"There is no weights file {source}. Give a file, or a hub name such as timm/resnet18.tv_in1k."
-        )
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) or path.suffix in (".pth", ".pt", ".safetensors"):
+        raise UserError(f"There is no weights file {source}. Give a file, or a hub name such as timm/resnet18.tv_in1k.")
     import huggingface_hub
 
     try:

@@ -30,9 +30,7 @@ def weights_of(module: nnx.Module) -> dict[str, Any]:
     return {name: variable.get_value() for name, variable in variables_of(module).items()}
 
 
-def require_match(
-    expected: Mapping[str, tuple[int, ...]], found: Weights, source: object, remedy: str
-) -> None:
+def require_match(expected: Mapping[str, tuple[int, ...]], found: Weights, source: object, remedy: str) -> None:
     """Raises unless `found` has exactly the expected names and shapes."""
     faults = {
         "missing": [name for name in expected if name not in found],
@@ -43,12 +41,8 @@ def require_match(
             if name in found and tuple(found[name].shape) != shape
         ],
     }
-    if listed := [
-        f"Tensors {kind}: {first_few(names)}." for kind, names in faults.items() if names
-    ]:
-        raise UserError(
-            " ".join([f"The weights in {source} do not fit the model.", *listed, remedy])
-        )
+    if listed := [f"Tensors {kind}: {first_few(names)}." for kind, names in faults.items() if names]:
+        raise UserError(" ".join([f"The weights in {source} do not fit the model.", *listed, remedy]))
 
 
 def assign(variables: Mapping[str, nnx.Variable[Any]], weights: Weights, source: object) -> None:

@@ -19,9 +19,7 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(tmp_path_factory):
     """Shared by this process and the commands that it starts, and by nothing else."""
-    folder = os.environ.setdefault(
-        "JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp().parent / "xla")
-    )
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp().parent / "xla"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
@@ -31,14 +29,7 @@ def _compilation_cache(tmp_path_factory):
 def run(tmp_path_factory):
     """A short run of a tiny SPNet on shapes. Tests must not train it further."""
     folder = tmp_path_factory.mktemp("run")
-    spnet(
-        "train",
-        *TINY,
-        f"run_dir={folder}",
-        "train.steps=30",
-        "train.eval_every=10",
-        "train.average_decay=0.5",
-    )
+    spnet("train", *TINY, f"run_dir={folder}", "train.steps=30", "train.eval_every=10", "train.average_decay=0.5")
     return folder
 
 

@@ -58,8 +58,7 @@ def generate(name, root):
                     save(root / f"{folder}/{id}.png", image)
                     save(root / f"{folder}annot/{id}.png", grey)
                     write(
-                        root / f"{folder}.txt",
-                        "".join(f"/x/{folder}/{i}.png /x/{folder}annot/{i}.png\n" for i in ids),
+                        root / f"{folder}.txt", "".join(f"/x/{folder}/{i}.png /x/{folder}annot/{i}.png\n" for i in ids)
                     )
             elif name == "roboflow":
                 folder = root / split.replace("val", "valid")
@@ -82,19 +81,13 @@ def _voc_like(name, root, split, id, image, grey):
         save(folder / "JPEGImages/unlabelled.jpg", image)
     if name == "cvat":
         write(
-            root / "labelmap.txt",
-            "# label:color_rgb:parts:actions\nbackground:0,0,0::\ncat:9,200,1::\ndog:3,3,3::\n",
+            root / "labelmap.txt", "# label:color_rgb:parts:actions\nbackground:0,0,0::\ncat:9,200,1::\ndog:3,3,3::\n"
         )
-        save(
-            root / f"SegmentationClass/{id}.png",
-            np.array([(0, 0, 0), (9, 200, 1), (3, 3, 3)], np.uint8)[grey],
-        )
+        save(root / f"SegmentationClass/{id}.png", np.array([(0, 0, 0), (9, 200, 1), (3, 3, 3)], np.uint8)[grey])
     elif (name, id) == ("voc_aug", "a_02"):
         save(folder / f"SegmentationClassAug/{id}.png", grey)
     elif (name, id) == ("voc_aug", "a_03"):
         (root / "benchmark_RELEASE/dataset/cls").mkdir(parents=True)
-        scipy.io.savemat(
-            root / f"benchmark_RELEASE/dataset/cls/{id}.mat", {"GTcls": {"Segmentation": grey}}
-        )
+        scipy.io.savemat(root / f"benchmark_RELEASE/dataset/cls/{id}.mat", {"GTcls": {"Segmentation": grey}})
     else:
         save(folder / f"SegmentationClass/{id}.png", voc_mask(grey))

@@ -16,9 +16,7 @@ from tests.support import rows
 
 def environment(devices=1, **variables):
     return (
-        os.environ
-        | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "NO_GCE_CHECK": "true"}
-        | variables
+        os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "NO_GCE_CHECK": "true"} | variables
     )
 
 
@@ -27,11 +25,7 @@ def started(*arguments, devices=1, variables=None, **options):
     command = [sys.executable, "-m", "spnet_jax", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(
-        command,
-        env=environment(devices, **variables or {}),
-        start_new_session=True,
-        **pipes,
-        **options,
+        command, env=environment(devices, **variables or {}), start_new_session=True, **pipes, **options
     ) as process:
         try:
             yield process
@@ -74,11 +68,7 @@ def free_port():
 
 def hosts(count=2):
     """The overrides for each process of one cluster."""
-    shared = (
-        f"cluster.coordinator=127.0.0.1:{free_port()}",
-        f"cluster.processes={count}",
-        "cluster.timeout=20",
-    )
+    shared = (f"cluster.coordinator=127.0.0.1:{free_port()}", f"cluster.processes={count}", "cluster.timeout=20")
     return [(*shared, f"cluster.process_id={index}") for index in range(count)]
 
 
@@ -89,8 +79,6 @@ def assert_same_run(a, b, tolerance=0.0):
     for part in ("weights", "average", "optimizer"):
         assert getattr(first, part).keys() == getattr(second, part).keys()
         for name, array in getattr(first, part).items():
-            np.testing.assert_allclose(
-                array, getattr(second, part)[name], tolerance, tolerance, err_msg=name
-            )
+            np.testing.assert_allclose(array, getattr(second, part)[name], tolerance, tolerance, err_msg=name)
     np.testing.assert_allclose(rows(a, "loss"), rows(b, "loss"), tolerance)
     np.testing.assert_allclose(rows(a, "miou"), rows(b, "miou"), 10 * tolerance)

@@ -63,11 +63,7 @@ def rows(run_dir, key):
 
 
 def contents(folder):
-    return {
-        path: (path.read_bytes(), path.stat().st_mtime_ns)
-        for path in Path(folder).rglob("*")
-        if path.is_file()
-    }
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def randomize(module, seed=0):

@@ -16,11 +16,7 @@ class Bucket:
     def __init__(self, port, home):
         self.url = f"http://127.0.0.1:{port}"
         # Every client goes to the emulator, and none finds credentials or looks for more.
-        endpoints = (
-            "STORAGE_EMULATOR_HOST",
-            "TENSORSTORE_GCS_HTTP_URL",
-            "CLOUD_STORAGE_EMULATOR_ENDPOINT",
-        )
+        endpoints = ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL", "CLOUD_STORAGE_EMULATOR_ENDPOINT")
         self.variables = dict.fromkeys(endpoints, self.url) | {
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GOOGLE_APPLICATION_CREDENTIALS": str(home / "none.json"),
@@ -33,9 +29,7 @@ class Bucket:
             name = urllib.parse.quote(path.relative_to(folder.parent).as_posix(), safe="")
             url = f"{self.url}/upload/storage/v1/b/bucket/o?uploadType=media&name={name}"
             urllib.request.urlopen(
-                urllib.request.Request(
-                    url, path.read_bytes(), {"Content-Type": "application/octet-stream"}
-                )
+                urllib.request.Request(url, path.read_bytes(), {"Content-Type": "application/octet-stream"})
             ).close()
 
     def read(self, name):
@@ -61,33 +55,19 @@ def test_data_in_a_bucket_reads_as_on_disk(name, bucket, tmp_path):
     bucket.upload(tmp_path / name)
     check = "data", "check", "quickstart", f"data.name={name}"
     spnet(*check, f"data.root={tmp_path / name}", "--output", tmp_path / "out")
-    complete(
-        *check,
-        f"data.root=gs://bucket/{name}",
-        "--output",
-        "gs://bucket/out",
-        variables=bucket.variables,
-    )
+    complete(*check, f"data.root=gs://bucket/{name}", "--output", "gs://bucket/out", variables=bucket.variables)
     assert bucket.read("out/summary.json") == (tmp_path / "out/summary.json").read_bytes()
 
 
 @pytest.mark.slow
 def test_a_run_in_a_bucket_is_guarded_killed_resumed_and_scored(bucket, tmp_path):
-    settings = (
-        "train",
-        *TINY,
-        "train.steps=600",
-        "train.checkpoint_every=40",
-        "train.eval_every=300",
-    )
+    settings = ("train", *TINY, "train.steps=600", "train.checkpoint_every=40", "train.eval_every=300")
     complete(*settings, f"run_dir={tmp_path}/local")
     command, options = (*settings, "run_dir=gs://bucket/run"), {"variables": bucket.variables}
     with started(*command, **options) as process:
         wait_for(lambda: "run/checkpoints/80/info.json" in bucket.names(), process)
     with started(*command, **options) as process:
-        assert "Resuming" in next(
-            line for line in process.stdout if "gs://bucket/run at step" in line
-        )
+        assert "Resuming" in next(line for line in process.stdout if "gs://bucket/run at step" in line)
         assert process.wait(600) == 0, process.stdout.read()
     (tmp_path / "metrics.jsonl").write_bytes(bucket.read("run/metrics.jsonl"))
     assert rows(tmp_path, "loss") == rows(tmp_path / "local", "loss")
@@ -95,10 +75,7 @@ def test_a_run_in_a_bucket_is_guarded_killed_resumed_and_scored(bucket, tmp_path
     assert any("tfevents" in name for name in bucket.names())
 
     complete("eval", "gs://bucket/run", **options)
-    assert (
-        json.loads(bucket.read("run/eval/val/metrics.json"))["miou"]
-        == rows(tmp_path / "local", "miou")[-1][1]
-    )
+    assert json.loads(bucket.read("run/eval/val/metrics.json"))["miou"] == rows(tmp_path / "local", "miou")[-1][1]
 
     endless = "train", *TINY, "train.steps=1000000", "run_dir=gs://bucket/busy"
     with started(*endless, **options) as process:

@@ -24,25 +24,15 @@ def test_shipped_configs_survive_being_written_and_read(name, tmp_path):
 def test_the_papers_recipes(data, expected, depth):
     config = load_config(f"{data}/spnet{depth}")
     train = config.train
-    assert (
-        train.learning_rate,
-        train.epochs,
-        train.batch_size,
-        train.crop_size,
-        config.eval.base_size,
-    ) == expected
-    assert (config.data.name, config.model.name, config.model.neutral_start) == (
-        data,
-        f"spnet{depth}",
-        False,
+    assert (train.learning_rate, train.epochs, train.batch_size, train.crop_size, config.eval.base_size) == expected
+    assert (config.data.name, config.model.name, config.model.neutral_start) == (data, f"spnet{depth}", False)
+    assert (train.optimizer, train.momentum, train.weight_decay, train.head_rate, train.aux_weight) == (
+        "sgd",
+        0.9,
+        1e-4,
+        10,
+        0.4,
     )
-    assert (
-        train.optimizer,
-        train.momentum,
-        train.weight_decay,
-        train.head_rate,
-        train.aux_weight,
-    ) == ("sgd", 0.9, 1e-4, 10, 0.4)
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,7 @@ from tests.datasets import PATTERN, generate
 from tests.support import TINY, photo, refused, rows, save, spnet, write
 
 MASK = (PATTERN % 3).astype(np.uint8)
-FOLDER = (
-    "data.name=folder",
-    "data.images=images/{id}.jpg",
-    "data.masks=masks/{id}.png",
-    "data.classes=[a,b,c]",
-)
+FOLDER = ("data.name=folder", "data.images=images/{id}.jpg", "data.masks=masks/{id}.png", "data.classes=[a,b,c]")
 BENCHMARKS = ["ade20k", "cityscapes", "pascal_context", "voc", "voc_aug", "camvid"]
 
 
@@ -44,18 +39,9 @@ def test_native_layouts_read_the_same_from_their_folder_and_from_tfds(name, tmp_
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a network call"))
     expected = generate(name, tmp_path / "files")
     spnet("data", "build", name, f"data.root={tmp_path}/files", "--output", tmp_path / "tfds")
-    files, built = (
-        dataset(tmp_path / "files", f"data.name={name}"),
-        dataset(tmp_path / "tfds", "data.name=tfds"),
-    )
-    assert (len(files.split("train")), len(files.split("val"))) == (
-        (4, 1) if name == "labelme" else (3, 2)
-    )
-    assert (files.classes, files.colors, set(files.splits)) == (
-        built.classes,
-        built.colors,
-        set(built.splits),
-    )
+    files, built = (dataset(tmp_path / "files", f"data.name={name}"), dataset(tmp_path / "tfds", "data.name=tfds"))
+    assert (len(files.split("train")), len(files.split("val"))) == ((4, 1) if name == "labelme" else (3, 2))
+    assert (files.classes, files.colors, set(files.splits)) == (built.classes, built.colors, set(built.splits))
     for split in files.splits:
         for a, b in zip(files.split(split).items, built.split(split).items, strict=True):
             assert a.id == b.id
@@ -73,29 +59,14 @@ def test_both_routes_train_and_score_alike(name, tmp_path):
     results = []
     for route in (name, "tfds"):
         run = tmp_path / f"run_{route}"
-        spnet(
-            "train",
-            *TINY,
-            "train.steps=2",
-            f"data.name={route}",
-            f"data.root={tmp_path / route}",
-            f"run_dir={run}",
-        )
+        spnet("train", *TINY, "train.steps=2", f"data.name={route}", f"data.root={tmp_path / route}", f"run_dir={run}")
         spnet("eval", run)
         results.append((rows(run, "loss"), json.loads((run / "eval/val/metrics.json").read_text())))
     assert results[0] == results[1]
 
 
 def test_an_interrupted_build_never_looks_finished(tmp_path, capsys):
-    arguments = (
-        "data",
-        "build",
-        "folder",
-        *FOLDER,
-        f"data.root={folder(tmp_path)}",
-        "--output",
-        tmp_path / "tfds",
-    )
+    arguments = ("data", "build", "folder", *FOLDER, f"data.root={folder(tmp_path)}", "--output", tmp_path / "tfds")
     write(tmp_path / "masks/d.png", "")
     assert "d.png is damaged" in refused(capsys, *arguments)
     with pytest.raises(UserError, match="no finished"):
@@ -112,30 +83,17 @@ def test_someone_elses_tfds_dataset(tmp_path):
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
-            features = {
-                "photo": tfds.features.Image(),
-                "trimap": tfds.features.Image(shape=(None, None, 1)),
-            }
-            return tfds.core.DatasetInfo(
-                builder=self, features=tfds.features.FeaturesDict(features)
-            )
+            features = {"photo": tfds.features.Image(), "trimap": tfds.features.Image(shape=(None, None, 1))}
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
 
         def _split_generators(self, _):
             return {name: self._generate_examples() for name in ("train", "validation")}
 
         def _generate_examples(self):
-            yield (
-                0,
-                {
-                    "photo": save(tmp_path / "i.png", photo()),
-                    "trimap": save(tmp_path / "m.png", MASK + 1),
-                },
-            )
+            yield (0, {"photo": save(tmp_path / "i.png", photo()), "trimap": save(tmp_path / "m.png", MASK + 1)})
 
     Pets(data_dir=tmp_path / "tfds", file_format="array_record").download_and_prepare()
-    image, labels = dataset(
-        tmp_path / "tfds", "data.name=tfds", "data.classes={a: 1, b: 2, c: 3}"
-    ).split("val")[0]
+    image, labels = dataset(tmp_path / "tfds", "data.name=tfds", "data.classes={a: 1, b: 2, c: 3}").split("val")[0]
     np.testing.assert_array_equal(image, photo())
     np.testing.assert_array_equal(labels, MASK)
     with pytest.raises(UserError, match=r"data\.classes"):
@@ -185,16 +143,14 @@ def test_lists_as_users_save_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "table"),
-    [("labelme", "class_names.txt"), ("cvat", "labelmap.txt"), ("roboflow", "train/_classes.csv")],
+    ("name", "table"), [("labelme", "class_names.txt"), ("cvat", "labelmap.txt"), ("roboflow", "train/_classes.csv")]
 )
 def test_class_tables_as_users_save_them(name, table, tmp_path):
     generate(name, tmp_path)
     clean = dataset(tmp_path, f"data.name={name}").classes
     write(
         tmp_path / table,
-        "\ufeff"
-        + "".join(f" {line} \r\n\r\n" for line in (tmp_path / table).read_text().splitlines()),
+        "\ufeff" + "".join(f" {line} \r\n\r\n" for line in (tmp_path / table).read_text().splitlines()),
     )
     assert dataset(tmp_path, f"data.name={name}").classes == clean and clean[1:] == ("cat", "dog")
 
@@ -203,14 +159,8 @@ def test_the_held_out_share_is_fixed(tmp_path, caplog):
     data = dataset(folder(tmp_path, map(str, range(20))), *FOLDER)
     import hashlib
 
-    expected = sorted(
-        map(str, range(20)), key=lambda name: hashlib.sha256(f"0:'{name}'".encode()).digest()
-    )[:2]
-    assert (
-        ids(data, "val") == sorted(expected)
-        and len(ids(data, "train")) == 18
-        and len(set(ids(data))) == 20
-    )
+    expected = sorted(map(str, range(20)), key=lambda name: hashlib.sha256(f"0:'{name}'".encode()).digest())[:2]
+    assert ids(data, "val") == sorted(expected) and len(ids(data, "train")) == 18 and len(set(ids(data))) == 20
 
 
 def test_roboflows_copies_of_an_image_stay_on_one_side(tmp_path):
@@ -231,14 +181,7 @@ def test_the_check_lists_every_fault_and_counts_the_rest(tmp_path, capsys):
     save(tmp_path / "masks/e.png", MASK + 5)
     save(tmp_path / "images/f.png", photo())
     message = refused(
-        capsys,
-        "data",
-        "check",
-        "quickstart",
-        *FOLDER,
-        f"data.root={tmp_path}",
-        "--output",
-        tmp_path / "out",
+        capsys, "data", "check", "quickstart", *FOLDER, f"data.root={tmp_path}", "--output", tmp_path / "out"
     )
     for fault in (
         "a.jpg has no mask",
@@ -272,9 +215,7 @@ def test_splits_that_cannot_be_scored(tmp_path):
 
 
 def test_cityscapes_scores_equal_the_official_scripts(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        np, "in1d", lambda a, b, **k: np.isin(a, b, **k).ravel(), raising=False
-    )  # gone from NumPy
+    monkeypatch.setattr(np, "in1d", lambda a, b, **k: np.isin(a, b, **k).ravel(), raising=False)  # gone from NumPy
     from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as official
     from cityscapesscripts.helpers.labels import trainId2label
 
@@ -283,13 +224,9 @@ def test_cityscapes_scores_equal_the_official_scripts(tmp_path, monkeypatch):
     random, truths, guesses, predictions = np.random.default_rng(0), [], [], []
     for index in range(3):
         truth = random.choice([i for i in range(34) if i != 31], (24, 32)).astype(np.uint8)
-        predictions.append(
-            random.choice([i for i in range(19) if i != 16], (24, 32)).astype(np.uint16)
-        )
+        predictions.append(random.choice([i for i in range(19) if i != 16], (24, 32)).astype(np.uint16))
         save(tmp_path / f"leftImg8bit/val/ulm/ulm_{index}_leftImg8bit.png", photo())
-        truths.append(
-            str(save(tmp_path / f"gtFine/val/ulm/ulm_{index}_gtFine_labelIds.png", truth))
-        )
+        truths.append(str(save(tmp_path / f"gtFine/val/ulm/ulm_{index}_gtFine_labelIds.png", truth)))
         ids_of = np.array([trainId2label[i].id for i in range(19)], np.uint8)
         guesses.append(str(save(tmp_path / f"guess_{index}.png", ids_of[predictions[-1]])))
     for key, value in {
@@ -307,6 +244,4 @@ def test_cityscapes_scores_equal_the_official_scripts(tmp_path, monkeypatch):
         tally.add(item.read().labels, prediction)
     assert tally.scores()["miou"] == pytest.approx(100 * theirs["averageScoreClasses"])
     for name, iou in tally.scores()["class_iou"].items():
-        assert (np.nan if iou is None else iou) == pytest.approx(
-            100 * theirs["classScores"][name], nan_ok=True
-        )
+        assert (np.nan if iou is None else iou) == pytest.approx(100 * theirs["classScores"][name], nan_ok=True)

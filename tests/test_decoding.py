@@ -23,9 +23,7 @@ RGB = np.array(list(COLORS.values()), np.uint8)[THREE]
 
 def encoded(pixels, format="PNG", **options):
     buffer = io.BytesIO()
-    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(
-        buffer, format, **options
-    )
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(buffer, format, **options)
     return buffer.getvalue()
 
 
@@ -41,16 +39,8 @@ MASKS = {
     "16-bit": (THREE.astype(np.uint16), NAMES, THREE),
     "32-bit TIFF": (encoded(THREE.astype(np.int32), "TIFF"), NAMES, THREE),
     "palette": (voc_mask(THREE), NAMES, THREE),
-    "palette of display greys": (
-        with_palette(THREE, [(0,) * 3, (128,) * 3, (255,) * 3]),
-        NAMES,
-        THREE,
-    ),
-    "palette reordered by an optimiser": (
-        with_palette(2 - THREE, [(2,) * 3, (1,) * 3, (0,) * 3]),
-        NAMES,
-        THREE,
-    ),
+    "palette of display greys": (with_palette(THREE, [(0,) * 3, (128,) * 3, (255,) * 3]), NAMES, THREE),
+    "palette reordered by an optimiser": (with_palette(2 - THREE, [(2,) * 3, (1,) * 3, (0,) * 3]), NAMES, THREE),
     "palette of zeros": (with_palette(THREE, [(0, 0, 0)] * 256), NAMES, THREE),
     "255 is ignored": (
         np.where(PATTERN == 3, 255, THREE).astype(np.uint8),
@@ -67,11 +57,7 @@ MASKS = {
     "0 and 255": (TWO * 255, NAMES[:2], TWO),
     "0 and 65535": (TWO.astype(np.uint16) * 65535, NAMES[:2], TWO),
     "white first in a palette": (with_palette(1 - TWO, [(255,) * 3, (0,) * 3]), NAMES[:2], TWO),
-    "300 classes": (
-        np.arange(300, dtype=np.uint16)[None],
-        list(map(str, range(300))),
-        np.arange(300)[None],
-    ),
+    "300 classes": (np.arange(300, dtype=np.uint16)[None], list(map(str, range(300))), np.arange(300)[None]),
 }
 
 
@@ -98,10 +84,7 @@ BAD_MASKS = {
     "JPEG": (encoded(THREE, "JPEG"), NAMES),
     r"both 1 and 255.*data\.ignore": (np.array([[0, 1, 255]], np.uint8), NAMES[:2]),
     "alpha channel": (np.dstack([RGB * 0, TWO * 255]), NAMES[:2]),
-    "16-bit channels": (
-        cv2.imencode(".png", np.dstack([THREE] * 3).astype(np.uint16))[1].tobytes(),
-        NAMES,
-    ),
+    "16-bit channels": (cv2.imencode(".png", np.dstack([THREE] * 3).astype(np.uint16))[1].tobytes(), NAMES),
     "whole numbers": (encoded(THREE.astype(np.float32) / 2, "TIFF"), NAMES),
     "damaged": (flipped_bit(encoded(THREE)), NAMES),
     "not an image": (b"", NAMES),

@@ -33,16 +33,11 @@ def plainly(rgb, scales, flip, base_size=None, window=None, size_multiple=1):
     model, (h, w), total = jax.jit(Toy().__call__), rgb.shape[:2], 0
     for scale in scales:
         long_side = round(scale * (base_size or max(h, w)))
-        sh, sw = (
-            max(round(round(long_side / max(h, w) * side) / size_multiple), 1) * size_multiple
-            for side in (h, w)
-        )
+        sh, sw = (max(round(round(long_side / max(h, w) * side) / size_multiple), 1) * size_multiple for side in (h, w))
         image = np.asarray(normalize(cv2.resize(rgb.astype(np.float32), (sw, sh))))
         wh, ww = (window, window) if window else (sh, sw)
         top, left = max(wh - sh, 0) // 2, max(ww - sw, 0) // 2
-        image = np.pad(
-            image, [(top, max(wh - sh, 0) - top), (left, max(ww - sw, 0) - left), (0, 0)]
-        )
+        image = np.pad(image, [(top, max(wh - sh, 0) - top), (left, max(ww - sw, 0) - left), (0, 0)])
         sums, counts = np.zeros((*image.shape[:2], 4)), np.zeros((*image.shape[:2], 1))
         ys, xs = (
             {min(start, side - size) for start in range(0, side, math.ceil(size * 2 / 3))}
@@ -51,9 +46,7 @@ def plainly(rgb, scales, flip, base_size=None, window=None, size_multiple=1):
         for y, x in ((y, x) for y in ys for x in xs):
             part = image[None, y : y + wh, x : x + ww]
             probs = softmax(model(part), -1)
-            probs = (
-                (probs + softmax(model(part[:, :, ::-1]), -1)[:, :, ::-1]) / 2 if flip else probs
-            )
+            probs = (probs + softmax(model(part[:, :, ::-1]), -1)[:, :, ::-1]) / 2 if flip else probs
             sums[y : y + wh, x : x + ww] += probs[0]
             counts[y : y + wh, x : x + ww] += 1
         total = total + cv2.resize((sums / counts)[top : top + sh, left : left + sw], (w, h))
@@ -97,9 +90,7 @@ def test_many_sizes_compile_nothing_more_and_do_not_affect_each_other(most_windo
     assert (ours._run._cache_size(), kernels.add_window._cache_size()) == before
 
 
-@pytest.mark.parametrize(
-    "image", [photo().astype(np.float32), photo()[..., 0], photo()[None], photo(0, 4)]
-)
+@pytest.mark.parametrize("image", [photo().astype(np.float32), photo()[..., 0], photo()[None], photo(0, 4)])
 def test_other_arrays_are_refused(image):
     with pytest.raises(UserError, match="height, width, 3"):
         Predictor(Toy())(image)
@@ -111,17 +102,11 @@ def test_whole_image_inference_has_a_limit():
 
 
 def test_each_example_counts_once_when_the_split_does_not_divide_by_the_devices():
-    examples = [
-        Example(photo(seed=i), (photo(seed=9 + i)[..., 0] % 4).astype(np.uint16)) for i in range(7)
-    ]
+    examples = [Example(photo(seed=i), (photo(seed=9 + i)[..., 0] % 4).astype(np.uint16)) for i in range(7)]
     ours = Predictor(Toy(), window=32)
-    result = score(
-        ours, Split([Item(str(i), lambda e=e: e) for i, e in enumerate(examples)]), tuple("abcd")
-    )
+    result = score(ours, Split([Item(str(i), lambda e=e: e) for i, e in enumerate(examples)]), tuple("abcd"))
     assert result.scores()["images"] == 7 and result.tally.confusion.sum() == 7 * 24 * 32
-    assert result.scores()["pixel_accuracy"] == pytest.approx(
-        100 * np.mean([ours(x) == y for x, y in examples])
-    )
+    assert result.scores()["pixel_accuracy"] == pytest.approx(100 * np.mean([ours(x) == y for x, y in examples]))
 
 
 def test_scores_leave_out_ignored_pixels_and_absent_classes():
@@ -134,19 +119,12 @@ def test_scores_leave_out_ignored_pixels_and_absent_classes():
 
 
 def test_boundary_iou_equals_its_definition():
-    labels = cv2.resize(
-        photo(4, 5)[..., 0] % 3, (150, 120), interpolation=cv2.INTER_NEAREST
-    ).astype(np.uint16)
+    labels = cv2.resize(photo(4, 5)[..., 0] % 3, (150, 120), interpolation=cv2.INTER_NEAREST).astype(np.uint16)
     prediction, tally = np.roll(labels, (2, 3), (0, 1)), Tally("abc")
     tally.add(labels, prediction)
     for index, name in enumerate("abc"):
         a, b = (
-            (x == index)
-            & ~ndimage.binary_erosion(
-                x == index, np.ones((3, 3)), round(0.02 * math.hypot(150, 120))
-            )
+            (x == index) & ~ndimage.binary_erosion(x == index, np.ones((3, 3)), round(0.02 * math.hypot(150, 120)))
             for x in (labels, prediction)
         )
-        assert tally.scores()["class_boundary_iou"][name] == pytest.approx(
-            100 * (a & b).sum() / (a | b).sum()
-        )
+        assert tally.scores()["class_boundary_iou"][name] == pytest.approx(100 * (a & b).sum() / (a | b).sum())

@@ -21,13 +21,7 @@ SETTINGS = (
     *TINY, "train.steps=120", "train.checkpoint_every=10", "train.eval_every=50", "train.average_decay=0.9",
 )  # fmt: skip
 # For comparing device counts: training must not amplify rounding, as Adam and high rates do.
-GENTLE = (
-    *TINY,
-    "train.optimizer=sgd",
-    "train.learning_rate=1e-5",
-    "train.batch_size=8",
-    "train.steps=40",
-)
+GENTLE = (*TINY, "train.optimizer=sgd", "train.learning_rate=1e-5", "train.batch_size=8", "train.steps=40")
 
 
 def train(folder, *overrides):
@@ -54,9 +48,7 @@ def test_a_kill_during_a_save_changes_nothing(undisturbed, tmp_path):
     assert [step for step, _ in rows(tmp_path, "loss")] == list(range(1, 121))
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_saves_the_current_step(number, undisturbed, tmp_path):
     with started(*train(tmp_path)) as process:
         wait_for(lambda: last_step(tmp_path) >= 13, process)
@@ -82,16 +74,12 @@ def test_a_changed_config_is_refused(undisturbed):
 
 
 def test_a_damaged_checkpoint_is_stepped_over_and_kept(undisturbed, copy):
-    largest = max(
-        (copy / "checkpoints/120/weights").rglob("d/*"), key=lambda path: path.stat().st_size
-    )
+    largest = max((copy / "checkpoints/120/weights").rglob("d/*"), key=lambda path: path.stat().st_size)
     damaged = bytes(byte ^ (index % 997 == 500) for index, byte in enumerate(largest.read_bytes()))
     largest.write_bytes(damaged)
     output = complete(*train(copy))
     assert "120 is damaged" in output and "at step 110" in output
-    assert (
-        copy / "checkpoints/damaged-120-1" / largest.relative_to(copy / "checkpoints/120")
-    ).read_bytes() == damaged
+    assert (copy / "checkpoints/damaged-120-1" / largest.relative_to(copy / "checkpoints/120")).read_bytes() == damaged
     assert_same_run(copy, undisturbed)
 
 
@@ -107,9 +95,7 @@ def test_a_newer_format_is_refused(copy):
 def test_a_full_disk_leaves_earlier_checkpoints_whole(undisturbed, copy):
     shutil.rmtree(copy / "checkpoints/120")
     with started(*train(copy)) as process:
-        resource.prlimit(
-            process.pid, resource.RLIMIT_FSIZE, (60_000, 60_000)
-        )  # the logs fit, and the weights do not
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (60_000, 60_000))  # the logs fit, and the weights do not
         assert "Could not write the checkpoint of step 120" in finish(process, 2)
     assert Checkpoints(copy).load_latest(for_training=True).info.step == 110
     complete(*train(copy))
@@ -130,23 +116,11 @@ def test_a_second_trainer_is_refused_and_evaluation_is_not(tmp_path):
 
 @pytest.mark.slow
 def test_divergence_never_reaches_a_checkpoint(tmp_path):
-    wild = (
-        "train.optimizer=sgd",
-        "train.learning_rate=1e9",
-        "train.checkpoint_every=1",
-        "train.log_every=50",
-    )
+    wild = ("train.optimizer=sgd", "train.learning_rate=1e9", "train.checkpoint_every=1", "train.log_every=50")
     message = complete(*train(tmp_path, *wild), status=2)
     checkpoints = Checkpoints(tmp_path)
-    assert (
-        f"diverged at step {checkpoints.steps()[-1] + 1}" in message
-        and "train.learning_rate" in message
-    )
-    assert all(
-        np.isfinite(x).all()
-        for step in checkpoints.steps()
-        for x in checkpoints.load(step).weights.values()
-    )
+    assert f"diverged at step {checkpoints.steps()[-1] + 1}" in message and "train.learning_rate" in message
+    assert all(np.isfinite(x).all() for step in checkpoints.steps() for x in checkpoints.load(step).weights.values())
 
 
 @pytest.mark.slow
@@ -216,9 +190,7 @@ def test_two_hosts_equal_one(one_host, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_on_one_host_stops_them_all_and_other_devices_resume(
-    number, victim, one_host, tmp_path
-):
+def test_a_signal_on_one_host_stops_them_all_and_other_devices_resume(number, victim, one_host, tmp_path):
     command = "train", *GENTLE, "train.checkpoint_every=4", f"run_dir={tmp_path}"
     first, second = on_two_hosts(*command)
     with first as leader, second as other:

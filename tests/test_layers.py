@@ -22,12 +22,8 @@ def test_upsampling_aligns_corners(h, w, new_h, new_w):
     x = expected = noise(h, w, 2)
     for axis, (old, new) in enumerate([(h, new_h), (w, new_w)]):
         at = np.linspace(0, old - 1, new)
-        expected = np.apply_along_axis(
-            lambda v, at=at: np.interp(at, np.arange(len(v)), v), axis, expected
-        )
-    np.testing.assert_allclose(
-        jax.jit(nn.upsample, static_argnums=1)(x, (new_h, new_w)), expected, atol=1e-5
-    )
+        expected = np.apply_along_axis(lambda v, at=at: np.interp(at, np.arange(len(v)), v), axis, expected)
+    np.testing.assert_allclose(jax.jit(nn.upsample, static_argnums=1)(x, (new_h, new_w)), expected, atol=1e-5)
 
 
 @given(sides, sides, sides)
@@ -37,9 +33,7 @@ def test_adaptive_pooling(h, w, bins):
 
     x = noise(h, w, 2)
     expected = [[x[span(i, h), span(j, w)].mean((0, 1)) for j in range(bins)] for i in range(bins)]
-    np.testing.assert_allclose(
-        jax.jit(nn.adaptive_pool, static_argnums=1)(x, (bins, bins)), expected, atol=1e-5
-    )
+    np.testing.assert_allclose(jax.jit(nn.adaptive_pool, static_argnums=1)(x, (bins, bins)), expected, atol=1e-5)
 
 
 def test_strip_pool():
@@ -63,9 +57,7 @@ def test_strip_pool():
         ((1, 6, 6, 1), (9, 9, 1, 5), 1, 1),
     ],
 )
-def test_convolution_and_its_gradients_equal_xlas(
-    shape, kernel, stride, dilation, dtype, tolerance, custom
-):
+def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilation, dtype, tolerance, custom):
     def expected(x, k):
         padding = [(dilation * (size - 1) // 2,) * 2 for size in k.shape[:2]]
         layout = ("NHWC", "HWIO", "NHWC")
@@ -80,9 +72,7 @@ def test_convolution_and_its_gradients_equal_xlas(
         y, backward = jax.vjp(function, noise(*shape), noise(*kernel, seed=1))
         return y, *backward(noise(*y.shape, seed=2))
 
-    for ours, theirs in zip(
-        *(jax.jit(with_gradients, static_argnums=0)(f) for f in (actual, expected)), strict=True
-    ):
+    for ours, theirs in zip(*(jax.jit(with_gradients, static_argnums=0)(f) for f in (actual, expected)), strict=True):
         assert relative_error(ours, theirs) < tolerance
 
 
@@ -92,10 +82,7 @@ def test_batch_norm_keeps_unbiased_float32_statistics(dtype):
     exact, norm = np.asarray(x, np.float64), nn.BatchNorm(4, rngs=nnx.Rngs(0))
     y = norm(x)
     assert y.dtype == dtype and norm.var.dtype == "float32"
-    assert (
-        relative_error(y, (exact - exact.mean((0, 1, 2))) / np.sqrt(exact.var((0, 1, 2)) + 1e-5))
-        < 1e-2
-    )
+    assert relative_error(y, (exact - exact.mean((0, 1, 2))) / np.sqrt(exact.var((0, 1, 2)) + 1e-5)) < 1e-2
     assert relative_error(norm.mean[...], 0.1 * exact.mean((0, 1, 2))) < 1e-5
     assert relative_error(norm.var[...], 0.9 + 0.1 * exact.var((0, 1, 2), ddof=1)) < 1e-5
 
@@ -110,9 +97,7 @@ def test_dropout_takes_whole_channels_and_keeps_the_mean():
 def test_neutral_modules_add_nothing():
     x = noise(2, 5, 6, 8)
     np.testing.assert_allclose(nn.StripPoolingModule(8, rngs=nnx.Rngs(0))(x), x / 2)
-    np.testing.assert_allclose(
-        nnx.jit(lambda m: m(x))(nn.MixedPoolingModule(8, rngs=nnx.Rngs(0))), x.clip(0)
-    )
+    np.testing.assert_allclose(nnx.jit(lambda m: m(x))(nn.MixedPoolingModule(8, rngs=nnx.Rngs(0))), x.clip(0))
 
 
 def test_squeeze_excite():
@@ -127,23 +112,15 @@ def test_banded_loss_equals_the_loss_on_full_size_logits(size, monkeypatch):
     import optax
 
     monkeypatch.setattr(loss, "_BAND_ELEMENTS", 800)
-    logits, labels = (
-        noise(2, *size, 5),
-        np.random.default_rng(0).choice([0, 1, 2, 3, 4, 65535], (2, 29, 37)),
-    )
+    logits, labels = (noise(2, *size, 5), np.random.default_rng(0).choice([0, 1, 2, 3, 4, 65535], (2, 29, 37)))
     class_weights = np.array([1, 2, 3, 0, 5], np.float32)
     weights = np.where(labels < 5, class_weights[labels % 5], 0)
 
     def expected(x):
-        return (
-            optax.softmax_cross_entropy_with_integer_labels(nn.upsample(x, (29, 37)), labels % 5)
-            * weights
-        ).sum()
+        return (optax.softmax_cross_entropy_with_integer_labels(nn.upsample(x, (29, 37)), labels % 5) * weights).sum()
 
     def actual(x):
         return loss.cross_entropy_sum(x, labels, loss.pixel_weights(labels, class_weights))
 
-    for ours, theirs in zip(
-        *(jax.jit(jax.value_and_grad(f))(logits) for f in (actual, expected)), strict=True
-    ):
+    for ours, theirs in zip(*(jax.jit(jax.value_and_grad(f))(logits) for f in (actual, expected)), strict=True):
         assert relative_error(ours, theirs) < 1e-5

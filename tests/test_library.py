@@ -28,25 +28,14 @@ MODULES = {
     "spm": (lambda **options: spnet_jax.StripPoolingModule(64, **options), 64),
     "mpm": (lambda **options: spnet_jax.MixedPoolingModule(128, **options), 128),
     "resnet": (LastStage, 3),
-    "spnet": (
-        lambda **options: spnet_jax.create_model(
-            "spnet18", 4, width=2, mpms=1, placement="none", **options
-        ),
-        3,
-    ),
+    "spnet": (lambda **options: spnet_jax.create_model("spnet18", 4, width=2, mpms=1, placement="none", **options), 3),
     "dpn": (
-        lambda **options: spnet_jax.create_model(
-            "dpn", 4, width=2, fc_width=4, refiner={"window": 4}, **options
-        ),
+        lambda **options: spnet_jax.create_model("dpn", 4, width=2, fc_width=4, refiner={"window": 4}, **options),
         3,
     ),
 }
 every_module = pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in ("spm", "mpm") else [pytest.mark.slow])
-        for name in MODULES
-    ],
+    "name", [pytest.param(name, marks=[] if name in ("spm", "mpm") else [pytest.mark.slow]) for name in MODULES]
 )
 
 
@@ -76,13 +65,7 @@ def test_transformations(name, dtype, tolerance):
         pairs = x.reshape(2, 2, *x.shape[1:])
         y, tangent = jax.jvp(f, (x,), (x,))
         gradient = jax.grad(lambda x: jnp.vdot(jax.checkpoint(f)(x), tangent))(x)
-        return (
-            y,
-            jax.vmap(f)(pairs),
-            jax.lax.map(f, pairs),
-            jnp.vdot(tangent, tangent),
-            jnp.vdot(gradient, x),
-        )
+        return (y, jax.vmap(f)(pairs), jax.lax.map(f, pairs), jnp.vdot(tangent, tangent), jnp.vdot(gradient, x))
 
     y, mapped, scanned, forward, backward = everything(x)
     assert (
@@ -97,9 +80,7 @@ def test_pmap_and_shard_map_equal_one_device(name):
     (alone, x), (shared, _) = pure(name, train=True), pure(name, train=True, axis_name="batch")
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("batch",))
     expected = jax.jit(alone)(x)
-    sharded = jax.jit(
-        jax.shard_map(shared, mesh=mesh, in_specs=P("batch"), out_specs=(P("batch"), P()))
-    )(x)
+    sharded = jax.jit(jax.shard_map(shared, mesh=mesh, in_specs=P("batch"), out_specs=(P("batch"), P())))(x)
     y, statistics = jax.pmap(shared, "batch", out_axes=(0, None))(x[:, None])
     for result in (sharded, (y[:, 0], statistics)):
         for ours, theirs in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
@@ -110,9 +91,7 @@ def test_pmap_and_shard_map_equal_one_device(name):
 @pytest.mark.parametrize("size", [(1, 1), (1, 9)])
 def test_tiny_inputs(name, size):
     apply, x = pure(name, train=True, dtype="bfloat16")
-    gradient = jax.jit(jax.grad(lambda x: apply(x)[0].astype("float32").sum()))(
-        x[:1, : size[0], : size[1]]
-    )
+    gradient = jax.jit(jax.grad(lambda x: apply(x)[0].astype("float32").sum()))(x[:1, : size[0], : size[1]])
     assert np.isfinite(gradient).all()
 
 

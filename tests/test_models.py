@@ -1,7 +1,6 @@
 """Whole models: their sizes, their PyTorch equals, and loading weights."""
 
 import jax
-import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
@@ -38,16 +37,11 @@ def spm(*widths):
         "ablations/spm_only": BASE + SPMS,
         "ablations/pyramid": BASE - cb(2048, 1024) + 4 * cb(2048, 512) + 9 * (4096 - 1024) * 512,
         "ablations/short_range": BASE + 2 * (cb(1024, 256) + 4 * cb(256, 256, 9) + cb(256, 1024)),
-        "ablations/long_range": BASE
-        + 2 * (cb(1024, 256) + 2 * cb(256, 256, 3) + cb(256, 256, 9) + cb(256, 1024)),
+        "ablations/long_range": BASE + 2 * (cb(1024, 256) + 2 * cb(256, 256, 3) + cb(256, 256, 9) + cb(256, 1024)),
         "ablations/spm_last_blocks": BOTH - SPMS + spm(64, 128, 256, 512),
         "ablations/spm_last_stage": BOTH - SPMS + spm(512, 512, 512),
-        "ablations/spm_everywhere": BOTH
-        - SPMS
-        + spm(*[64] * 3, *[128] * 4, *[256] * 6, *[512] * 3),
-        "ablations/squeeze_excite": BOTH
-        - SPMS
-        + sum(c * c // 8 + c // 16 + c for c in (64, 128, 256, 512, 512, 512)),
+        "ablations/spm_everywhere": BOTH - SPMS + spm(*[64] * 3, *[128] * 4, *[256] * 6, *[512] * 3),
+        "ablations/squeeze_excite": BOTH - SPMS + sum(c * c // 8 + c // 16 + c for c in (64, 128, 256, 512, 512, 512)),
     }.items(),
 )
 def test_parameter_counts(config, expected):
@@ -58,31 +52,18 @@ def test_parameter_counts(config, expected):
 @pytest.mark.parametrize("name", ["pyramid", "short_range", "long_range", "squeeze_excite"])
 def test_ablations_give_logits_at_the_input_size(name):
     config = spnet_jax.load_config(f"ade20k/ablations/{name}", "model.name=spnet18")
-    assert jax.eval_shape(lambda x: build_model(config, 7)(x), noise(2, 33, 41, 3)).shape == (
-        2,
-        33,
-        41,
-        7,
-    )
+    assert jax.eval_shape(lambda x: build_model(config, 7)(x), noise(2, 33, 41, 3)).shape == (2, 33, 41, 7)
 
 
 @pytest.mark.parametrize(
     ("depth", "stride", "last_stage"),
-    [
-        (50, 8, [4, 8, 16]),
-        (50, 16, [2, 4, 8]),
-        (50, 32, [1, 1, 1]),
-        (18, 8, [2, 4, 4, 4]),
-        (18, 16, [1, 2, 2, 2]),
-    ],
+    [(50, 8, [4, 8, 16]), (50, 16, [2, 4, 8]), (50, 32, [1, 1, 1]), (18, 8, [2, 4, 4, 4]), (18, 16, [1, 2, 2, 2])],
 )
 def test_output_strides(depth, stride, last_stage):
     def build():
         return spnet_jax.DilatedResNet(depth, output_stride=stride, rngs=nnx.Rngs(0))
 
-    convs = [
-        layer.conv for block in nnx.eval_shape(build).stages[3].layers for layer in block.convs
-    ]
+    convs = [layer.conv for block in nnx.eval_shape(build).stages[3].layers for layer in block.convs]
     assert [conv.dilation for conv in convs if conv.kernel.shape[0] == 3] == last_stage
     assert jax.eval_shape(lambda x: build()(x), noise(2, 64, 64, 3))[-1].shape[1] == 64 // stride
 
@@ -118,25 +99,17 @@ def test_equals_the_pytorch_twin(depth, stem):
     spnet_jax.load_torch_weights(model, twin.state_dict())
     model = bind(model, weights_of(model), jax.random.key(0))
     model.eval()
-    assert (
-        relative_error(nnx.jit(lambda m, x: m(x))(model, images), torch_output(twin, images)) < 1e-4
-    )
+    assert relative_error(nnx.jit(lambda m, x: m(x))(model, images), torch_output(twin, images)) < 1e-4
 
 
 def test_neutral_gates_leave_imagenet_features_as_they_are(tmp_path):
     tensors = {
-        name: t.numpy()
-        for name, t in random_twin(18, False).pretrained.state_dict().items()
-        if "spm" not in name
+        name: t.numpy() for name, t in random_twin(18, False).pretrained.state_dict().items() if "spm" not in name
     }
-    safetensors.numpy.save_file(
-        tensors | {"fc.weight": noise(2, 2)}, path := tmp_path / "resnet.safetensors"
-    )
+    safetensors.numpy.save_file(tensors | {"fc.weight": noise(2, 2)}, path := tmp_path / "resnet.safetensors")
     features = []
     for placement in ("none", "both"):
-        model = spnet_jax.create_model(
-            "spnet18", 5, rngs=nnx.Rngs(0), width=4, placement=placement, pretrained=path
-        )
+        model = spnet_jax.create_model("spnet18", 5, rngs=nnx.Rngs(0), width=4, placement=placement, pretrained=path)
         model.eval()
         features.append(nnx.jit(lambda m, x: m.backbone(x)[-1])(model, noise(1, 40, 40, 3)))
     assert relative_error(*features) < 1e-5
@@ -147,10 +120,7 @@ def test_neutral_gates_leave_imagenet_features_as_they_are(tmp_path):
     [
         (lambda t: t.pop("pretrained.layer2.0.bn1.bias"), "missing: pretrained.layer2.0.bn1.bias"),
         (lambda t: t.update(spare=noise(1)), "unexpected: spare"),
-        (
-            lambda t: t.update({"head.score_layer.4.bias": noise(6)}),
-            r"head.score_layer.4.bias is \(6,\)",
-        ),
+        (lambda t: t.update({"head.score_layer.4.bias": noise(6)}), r"head.score_layer.4.bias is \(6,\)"),
     ],
 )
 def test_loading_is_strict(change, message):
@@ -180,25 +150,15 @@ def torch_vgg(tensors, x):
     for index in (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28):
         dilation = 2 if index >= 24 else 1
         x = F.conv2d(
-            x,
-            tensors[f"features.{index}.weight"],
-            tensors[f"features.{index}.bias"],
-            1,
-            dilation,
-            dilation,
+            x, tensors[f"features.{index}.weight"], tensors[f"features.{index}.bias"], 1, dilation, dilation
         ).relu()
         x = F.max_pool2d(x, 2) if index in (2, 7, 14) else x
-    x = F.conv2d(
-        x, tensors["pre_logits.fc1.weight"], tensors["pre_logits.fc1.bias"], 1, 12, 4
-    ).relu()
+    x = F.conv2d(x, tensors["pre_logits.fc1.weight"], tensors["pre_logits.fc1.bias"], 1, 12, 4).relu()
     return F.conv2d(x, tensors["pre_logits.fc2.weight"], tensors["pre_logits.fc2.bias"]).relu()
 
 
 def assert_vgg_matches(tensors, source, **widths):
-    vgg, images = (
-        nnx.eval_shape(lambda: DilatedVGG(5, rngs=nnx.Rngs(0), **widths)),
-        noise(1, 75, 83, 3),
-    )
+    vgg, images = (nnx.eval_shape(lambda: DilatedVGG(5, rngs=nnx.Rngs(0), **widths)), noise(1, 75, 83, 3))
     load_imagenet_weights(vgg.backbone, source)
     expected = torch_output(lambda x: torch_vgg(tensors, x), images)
     assert relative_error(nnx.jit(lambda m, x: m(x))(vgg.backbone, images), expected) < 1e-4
@@ -216,16 +176,13 @@ def test_vgg_equals_pytorch(library):
     tensors = {}
     for i, (name, size) in enumerate(zip(names, [3] * 13 + [7, 1], strict=True)):
         kernel = noise(widths[i + 1], widths[i], size, size, seed=i) * (2 / widths[i]) ** 0.5 / size
-        tensors |= {
-            f"{name}.weight": torch.tensor(kernel),
-            f"{name}.bias": torch.tensor(noise(widths[i + 1]) / 10),
-        }
+        tensors |= {f"{name}.weight": torch.tensor(kernel), f"{name}.bias": torch.tensor(noise(widths[i + 1]) / 10)}
     source = tensors
     if library == "torchvision":
         source = {
-            name.replace("pre_logits.fc1", "classifier.0").replace(
-                "pre_logits.fc2", "classifier.3"
-            ): t.flatten(1) if "pre_" in name and t.ndim > 1 else t
+            name.replace("pre_logits.fc1", "classifier.0").replace("pre_logits.fc2", "classifier.3"): t.flatten(1)
+            if "pre_" in name and t.ndim > 1
+            else t
             for name, t in tensors.items()
         }
     assert_vgg_matches(tensors, source, width=4, fc_width=24)
@@ -237,6 +194,4 @@ def test_vgg_equals_pytorch_on_imagenet_weights():
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    assert_vgg_matches(
-        load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors")), "timm/vgg16.tv_in1k"
-    )
+    assert_vgg_matches(load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors")), "timm/vgg16.tv_in1k")

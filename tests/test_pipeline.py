@@ -25,19 +25,12 @@ def test_labels_stay_on_their_pixels(seed):
     image, labels = augment(example, np.random.default_rng(seed), AugmentConfig(rotation=10), 64)
     inside = image[..., 2] == 0  # not blended with the padding
     assert inside.sum() > 1000 and (labels[inside] != IGNORE).all()
-    assert (
-        np.abs(
-            image[inside][:, :2] - np.column_stack(np.divmod(labels[inside], 100)).astype(int)
-        ).max()
-        <= 1
-    )
+    assert np.abs(image[inside][:, :2] - np.column_stack(np.divmod(labels[inside], 100)).astype(int)).max() <= 1
 
 
 def test_a_small_image_is_padded_with_the_mean_and_ignored():
     example = Example(photo(4, 6), np.ones((4, 6), np.uint16))
-    image, labels = augment(
-        example, np.random.default_rng(0), AugmentConfig(scale=(1, 1), flip=False), 10
-    )
+    image, labels = augment(example, np.random.default_rng(0), AugmentConfig(scale=(1, 1), flip=False), 10)
     np.testing.assert_array_equal(image[3:7, 2:8], example.image)
     assert (labels == 1).sum() == 24 and (image[labels == IGNORE] == (124, 116, 104)).all()
 
@@ -47,9 +40,7 @@ def test_crops_reach_every_edge_in_both_directions():
         Example(photo(10, 10), np.arange(100, dtype=np.uint16).reshape(10, 10)),
         AugmentConfig(scale=(1, 1)),
     )
-    corners = {
-        augment(example, np.random.default_rng(seed), config, 8).labels[0, 0] for seed in range(200)
-    }
+    corners = {augment(example, np.random.default_rng(seed), config, 8).labels[0, 0] for seed in range(200)}
     assert corners == {10 * y + x for y in range(3) for x in (0, 1, 2, 7, 8, 9)}
 
 
@@ -63,21 +54,13 @@ def test_the_stream_depends_only_on_the_step():
     split = open_shapes().split("val")
     whole = take(split, 20)
     np.testing.assert_array_equal(take(split, 5, 15, overrides=["train.workers=5"]), whole[15:])
-    np.testing.assert_array_equal(
-        np.concatenate([take(split, 3, 2, host, 2) for host in (0, 1)], 1), whole[2:5]
-    )
+    np.testing.assert_array_equal(np.concatenate([take(split, 3, 2, host, 2) for host in (0, 1)], 1), whole[2:5])
     assert (take(split, 1, overrides=["seed=1"]) != whole[:1]).any()
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
-    examples = [
-        Example(np.full((40, 40, 3), i, np.uint8), np.zeros((40, 40), np.uint16)) for i in range(10)
-    ]
-    first, second = (
-        take(Split([Item("", lambda e=e: e) for e in examples]), 5)[:, :, 8, 8, 0]
-        .reshape(2, 10)
-        .tolist()
-    )
+    examples = [Example(np.full((40, 40, 3), i, np.uint8), np.zeros((40, 40), np.uint16)) for i in range(10)]
+    first, second = take(Split([Item("", lambda e=e: e) for e in examples]), 5)[:, :, 8, 8, 0].reshape(2, 10).tolist()
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
 
 
@@ -89,13 +72,9 @@ def test_clips_stay_within_a_sequence():
 @pytest.mark.parametrize("seed", range(4))
 def test_flow_agrees_with_the_augmented_clip(seed):
     scene = cv2.resize(photo(20, 24), (240, 200), interpolation=cv2.INTER_CUBIC)
-    frames = np.stack(
-        [scene[:, start : start + 200] for start in (8, 4, 0)]
-    )  # it moves 4 pixels to the right
+    frames = np.stack([scene[:, start : start + 200] for start in (8, 4, 0)])  # it moves 4 pixels to the right
     columns = np.tile(np.arange(200, dtype=np.uint16), (200, 1))
-    clip, labels = augment(
-        Example(frames, columns), np.random.default_rng(seed), AugmentConfig(scale=(0.7, 1.5)), 96
-    )
+    clip, labels = augment(Example(frames, columns), np.random.default_rng(seed), AugmentConfig(scale=(0.7, 1.5)), 96)
     moved = 4 * 95 / (int(labels[0, -1]) - int(labels[0, 0]))  # scaled, and negative in a mirror
     flow = np.median(optical_flow(clip), axis=(2, 3))
     np.testing.assert_allclose(flow[1], [[-moved, 0], [moved, 0]], atol=0.5)

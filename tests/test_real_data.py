@@ -16,28 +16,16 @@ SAMPLES = {
     "labelme": (["data.name=labelme"], "SegmentationClass/*.png", range(21)),
     "roboflow": (["data.name=roboflow"], "*/*_mask.png", range(11)),
     "membrane": (
-        [
-            "data.images={split}/image/{id}.png",
-            "data.masks={split}/label/{id}.png",
-            "data.classes=[a,b]",
-        ],
+        ["data.images={split}/image/{id}.png", "data.masks={split}/label/{id}.png", "data.classes=[a,b]"],
         "train/label/*",
         [0, 255],
     ),
     "VOC2012": (
-        [
-            "data.images=JPEGImages/{id}.jpg",
-            "data.masks=SegmentationClass/{id}.png",
-            f"data.classes=[{VOC}]",
-        ],
+        ["data.images=JPEGImages/{id}.jpg", "data.masks=SegmentationClass/{id}.png", f"data.classes=[{VOC}]"],
         "Seg*/*",
         range(21),
     ),
-    "salt": (
-        ["data.images={id}_image.png", "data.masks={id}.png", "data.classes=[rock,salt]"],
-        "*9.png",
-        [0, 65535],
-    ),
+    "salt": (["data.images={id}_image.png", "data.masks={id}.png", "data.classes=[rock,salt]"], "*9.png", [0, 65535]),
     "../camvid": (["data.name=camvid"], "*annot/*.png", range(11)),
 }
 
@@ -51,8 +39,7 @@ def test_pixel_counts_equal_a_direct_count(name, real_data, tmp_path):
     _, masks, values = SAMPLES[name]
     spnet("data", "check", *settings(real_data, name), "--output", tmp_path)
     counts = sum(
-        np.bincount(np.ravel(Image.open(path)), minlength=2**16)
-        for path in (real_data / "samples" / name).glob(masks)
+        np.bincount(np.ravel(Image.open(path)), minlength=2**16) for path in (real_data / "samples" / name).glob(masks)
     )
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert list(summary["class_pixels"].values()) == counts[list(values)].tolist()
@@ -62,22 +49,13 @@ def test_pixel_counts_equal_a_direct_count(name, real_data, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", list(SAMPLES)[:5])
 def test_samples_train(name, real_data, tmp_path):
-    spnet(
-        "train",
-        *settings(real_data, name),
-        "train.steps=2",
-        "train.class_weights=balanced",
-        f"run_dir={tmp_path}",
-    )
+    spnet("train", *settings(real_data, name), "train.steps=2", "train.class_weights=balanced", f"run_dir={tmp_path}")
     assert rows(tmp_path, "loss")[-1][1] > 0 and rows(tmp_path, "miou")[0][0] == 2
 
 
 @pytest.mark.parametrize(
     ("folder", "name", "message"),
-    [
-        ("ADE20K_2021_17_01", "ade20k", "full release"),
-        ("roboflow_damaged", "roboflow", "_mask.png is damaged"),
-    ],
+    [("ADE20K_2021_17_01", "ade20k", "full release"), ("roboflow_damaged", "roboflow", "_mask.png is damaged")],
 )
 def test_samples_that_must_be_refused(folder, name, message, real_data, tmp_path, capsys):
     config = "quickstart", f"data.name={name}", f"data.root={real_data}/samples/{folder}"

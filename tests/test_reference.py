@@ -21,9 +21,7 @@ def state_dict():
 
 
 def load(state_dict, **options):
-    model = nnx.eval_shape(
-        lambda: spnet_jax.create_model("spnet50", 11, rngs=nnx.Rngs(0), **options)
-    )
+    model = nnx.eval_shape(lambda: spnet_jax.create_model("spnet50", 11, rngs=nnx.Rngs(0), **options))
     spnet_jax.load_torch_weights(model, state_dict)
     return bind(model, weights_of(model), jax.random.key(0))
 
@@ -37,9 +35,7 @@ def test_logits(state_dict, dtype, tolerance):
 
 
 def test_multiscale_probabilities(state_dict):
-    predictor = spnet_jax.Predictor(
-        load(state_dict), scales=(0.5, 1, 1.75), flip=True, base_size=112, window=96
-    )
+    predictor = spnet_jax.Predictor(load(state_dict), scales=(0.5, 1, 1.75), flip=True, base_size=112, window=96)
     probs = predictor.probabilities(REFERENCE["multiscale_image"])
     assert relative_error(probs[::2, ::2], REFERENCE["multiscale_probs_every_2nd"]) < 1e-3
 
@@ -61,9 +57,7 @@ def test_losses_and_gradients(state_dict):
     params = [name for name, v in variables_of(skeleton).items() if isinstance(v, nnx.Param)]
     norms = {_torch_name(name, deep_stem=True): np.linalg.norm(grads[name]) for name in params}
     assert set(norms) == set(REFERENCE["grad_names"])
-    np.testing.assert_allclose(
-        [norms[name] for name in REFERENCE["grad_names"]], REFERENCE["grad_norms"], rtol=1e-2
-    )
+    np.testing.assert_allclose([norms[name] for name in REFERENCE["grad_names"]], REFERENCE["grad_norms"], rtol=1e-2)
 
 
 def test_the_pytorch_twin_matches_the_same_reference(state_dict):
@@ -81,8 +75,6 @@ def test_the_pytorch_twin_matches_the_same_reference(state_dict):
         model.train()
         model.head.score_layer[3].p = model.auxlayer.conv5[3].p = 0
         labels = torch.tensor(REFERENCE["train_labels"]).long()
-        for logits, name in zip(
-            model(tensor(REFERENCE["train_images"])), ("main_loss", "aux_loss"), strict=True
-        ):
+        for logits, name in zip(model(tensor(REFERENCE["train_images"])), ("main_loss", "aux_loss"), strict=True):
             loss = torch.nn.functional.cross_entropy(logits, labels, ignore_index=255)
             assert relative_error(loss, REFERENCE[name]) < 1e-4

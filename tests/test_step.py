@@ -20,12 +20,7 @@ from spnet_jax.training.step import make_step, trained_names
 from spnet_jax.weights import host_weights_of, variables_of
 from tests.support import TINY, noise, randomize, relative_error
 
-SGD = (
-    "train.optimizer=sgd",
-    "train.learning_rate=0.002",
-    "train.warmup_steps=0",
-    "train.batch_size=8",
-)
+SGD = ("train.optimizer=sgd", "train.learning_rate=0.002", "train.warmup_steps=0", "train.batch_size=8")
 PHASE = Phase("joint", 0, 10)
 
 
@@ -59,9 +54,7 @@ def first_state(config, skeleton, weights):
 def train(devices, *overrides, batches=None):
     config, mesh, step = compiled(devices, *overrides)
     state, losses = (
-        parallel.replicate(
-            first_state(config, model(), jax.tree.map(np.array, host_weights_of(model()))), mesh
-        ),
+        parallel.replicate(first_state(config, model(), jax.tree.map(np.array, host_weights_of(model()))), mesh),
         [],
     )
     for one in batches or [batch(0), batch(1)]:
@@ -76,9 +69,7 @@ def assert_same_run(a, b):
     for name, value in a[1].weights.items():
         np.testing.assert_allclose(value, b[1].weights[name], rtol=1e-4, atol=1e-5, err_msg=name)
     moves = [
-        np.concatenate(
-            [(run[1].weights[n] - start[n]).ravel() for n in trained_names(model(), PHASE)]
-        )
+        np.concatenate([(run[1].weights[n] - start[n]).ravel() for n in trained_names(model(), PHASE)])
         for run in (a, b)
     ]
     assert relative_error(*moves) < 1e-2
@@ -93,9 +84,7 @@ def test_one_device_equals_four():
 
 
 def test_accumulation_does_not_depend_on_the_devices_or_on_rematerialisation():
-    assert_same_run(
-        train(1, "train.accumulate=2"), train(4, "train.accumulate=2", "train.remat=true")
-    )
+    assert_same_run(train(1, "train.accumulate=2"), train(4, "train.accumulate=2", "train.remat=true"))
 
 
 def test_accumulation_equals_one_batch_when_statistics_are_frozen(monkeypatch):
@@ -112,18 +101,12 @@ def test_groups_normalise_apart_and_average_their_statistics():
     halves = [Batch(np.concatenate([x, x]), labels) for x in (images[:4], images[4:])]
     apart = [train(4, batches=[half])[1].weights for half in halves]
     grouped = train(4, "train.batch_norm=2", batches=[batch()])[1].weights
-    for name in (
-        name for name in statistics() if name.startswith("backbone") and name.endswith("mean")
-    ):
-        np.testing.assert_allclose(
-            grouped[name], (apart[0][name] + apart[1][name]) / 2, rtol=1e-4, atol=1e-5
-        )
+    for name in (name for name in statistics() if name.startswith("backbone") and name.endswith("mean")):
+        np.testing.assert_allclose(grouped[name], (apart[0][name] + apart[1][name]) / 2, rtol=1e-4, atol=1e-5)
 
 
 def test_a_batch_with_no_labelled_pixel_has_zero_loss():
-    losses, state = train(
-        4, batches=[batch()._replace(labels=np.full((8, 32, 32), IGNORE, np.uint16))]
-    )
+    losses, state = train(4, batches=[batch()._replace(labels=np.full((8, 32, 32), IGNORE, np.uint16))])
     assert losses == [0] and state.diverged_at == 0
     assert all(np.isfinite(x).all() for x in state.weights.values())
 
@@ -131,9 +114,7 @@ def test_a_batch_with_no_labelled_pixel_has_zero_loss():
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_optimisers_equal_pytorchs(name):
     torch = pytest.importorskip("torch")
-    config = load_config(
-        "quickstart", f"train.optimizer={name}", "train.warmup_steps=3", "train.head_rate=10"
-    ).train
+    config = load_config("quickstart", f"train.optimizer={name}", "train.warmup_steps=3", "train.head_rate=10").train
     params = {"backbone.kernel": noise(4), "head.kernel": noise(4, seed=1)}
     theirs = [torch.tensor(x, requires_grad=True) for x in params.values()]
     kind, extra = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
@@ -145,33 +126,21 @@ def test_optimisers_equal_pytorchs(name):
         updates, state = optimizer.update(dict.fromkeys(params, gradient), state, params)
         params = {key: params[key] + updates[key] for key in params}
         for group, factor in zip(peer.param_groups, (1, 10), strict=True):
-            group["lr"] = (
-                factor * config.learning_rate * min((step + 1) / 3, 1) * (1 - step / 10) ** 0.9
-            )
+            group["lr"] = factor * config.learning_rate * min((step + 1) / 3, 1) * (1 - step / 10) ** 0.9
             group["params"][0].grad = torch.tensor(gradient)
         peer.step()
-    np.testing.assert_allclose(
-        list(params.values()), [p.detach().numpy() for p in theirs], atol=2e-6
-    )
+    np.testing.assert_allclose(list(params.values()), [p.detach().numpy() for p in theirs], atol=2e-6)
 
 
 def test_plans():
     assert plan(load_config("ade20k/spnet50").train, 20210) == [Phase("joint", 0, 151575)]
     phases = plan(load_config("voc/dpn", "train.steps=100").train, 1)
-    assert [(p.stage, p.stop) for p in phases] == [
-        ("unary", 70),
-        ("triple", 75),
-        ("context", 85),
-        ("joint", 100),
-    ]
+    assert [(p.stage, p.stop) for p in phases] == [("unary", 70), ("triple", 75), ("context", 85), ("joint", 100)]
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_lowering_for_accelerators(platform):
-    config, mesh = (
-        load_config(*TINY, *SGD, "precision=bfloat16", "model.width=32"),
-        parallel.make_mesh(),
-    )
+    config, mesh = (load_config(*TINY, *SGD, "precision=bfloat16", "model.width=32"), parallel.make_mesh())
     skeleton = nnx.eval_shape(lambda: build_model(config, 5))
     weights = {name: v.get_value() for name, v in variables_of(skeleton).items()}
     state = jax.eval_shape(lambda w: first_state(config, skeleton, w), weights)
@@ -186,18 +155,10 @@ def test_lowering_for_accelerators(platform):
 
     # The stem, 8 blocks of 2 (shortcuts share theirs), 2 SPMs, the head's 2, an MPM's 4 and the auxiliary 1.
     exchanges, gradients = 1 + 16 + 2 + 2 + 4 + 1, len(trained_names(skeleton, PHASE))
-    assert (
-        training.count("stablehlo.all_reduce") == 2 * exchanges + gradients + 4
-    )  # and the pixel count and 3 losses
+    assert training.count("stablehlo.all_reduce") == 2 * exchanges + gradients + 4  # and the pixel count and 3 losses
     assert "stablehlo.all_reduce" not in evaluation
     for program in (training, evaluation):
         assert "stablehlo.convolution" in program
-        assert not re.search(
-            r"callback|infeed|outfeed|stablehlo\.send|all_gather|all_to_all", program
-        )
-        assert not re.search(
-            r"bitcast_convert[^\n]*bf16|LayoutConstraint", program
-        )  # the CPU's convolution
-    assert re.search(
-        r"bitcast_convert[^\n]*bf16", traced.lower(lowering_platforms=("cpu",)).as_text()
-    )
+        assert not re.search(r"callback|infeed|outfeed|stablehlo\.send|all_gather|all_to_all", program)
+        assert not re.search(r"bitcast_convert[^\n]*bf16|LayoutConstraint", program)  # the CPU's convolution
+    assert re.search(r"bitcast_convert[^\n]*bf16", traced.lower(lowering_platforms=("cpu",)).as_text())

@@ -18,19 +18,7 @@ from spnet_jax.snapshot import Info, Snapshot
 from spnet_jax.tools.feature_maps import feature_maps
 from spnet_jax.tools.predict_files import predict_files
 from spnet_jax.weights import host_weights_of
-from tests.support import (
-    TINY,
-    TINY_DPN,
-    contents,
-    noise,
-    photo,
-    randomize,
-    refused,
-    relative_error,
-    save,
-    spnet,
-    write,
-)
+from tests.support import TINY, TINY_DPN, contents, noise, photo, randomize, refused, relative_error, save, spnet, write
 from tests.test_decoding import rotated
 from tests.test_models import random_twin, torch_output
 
@@ -42,12 +30,7 @@ def test_predict_agrees_with_eval(run, tmp_path):
     spnet("predict", run, tmp_path / "in", "--output", tmp_path / "out", "--overlay")
     spnet("eval", run)
     files = [Image.open(tmp_path / f"out/{item.id}.png") for item in split.items]
-    accuracy = np.mean(
-        [
-            np.asarray(file) == item.read().labels
-            for file, item in zip(files, split.items, strict=True)
-        ]
-    )
+    accuracy = np.mean([np.asarray(file) == item.read().labels for file, item in zip(files, split.items, strict=True)])
     assert 100 * accuracy == pytest.approx(
         json.loads((run / "eval/val/metrics.json").read_text())["pixel_accuracy"], rel=1e-12
     )
@@ -55,25 +38,13 @@ def test_predict_agrees_with_eval(run, tmp_path):
 
 
 def test_predict_loses_nothing(run, tmp_path, capsys):
-    inputs = [
-        save(tmp_path / name, photo(20 + i, 30))
-        for i, name in enumerate(["x/a.jpg", "y/A.PNG", "y/a-2.png"])
-    ]
+    inputs = [save(tmp_path / name, photo(20 + i, 30)) for i, name in enumerate(["x/a.jpg", "y/A.PNG", "y/a-2.png"])]
     (tmp_path / "turned.png").write_bytes(rotated(photo(10, 40)))
-    inputs += [
-        write(tmp_path / "bad.jpg", "text"),
-        tmp_path / "absent.jpg",
-        tmp_path / "turned.png",
-    ]
+    inputs += [write(tmp_path / "bad.jpg", "text"), tmp_path / "absent.jpg", tmp_path / "turned.png"]
     message = refused(capsys, "predict", run, *inputs, "--output", tmp_path / "out")
     assert "bad.jpg is damaged" in message and "absent.jpg" in message
     sizes = {path.name: Image.open(path).size for path in (tmp_path / "out").iterdir()}
-    assert sizes == {
-        "a.png": (30, 20),
-        "A-3.png": (30, 21),
-        "a-2.png": (30, 22),
-        "turned.png": (40, 10),
-    }
+    assert sizes == {"a.png": (30, 20), "A-3.png": (30, 21), "a-2.png": (30, 22), "turned.png": (40, 10)}
 
     (tmp_path / "link").symlink_to(tmp_path)
     before = contents(tmp_path / "y"), (tmp_path / "turned.png").read_bytes()
@@ -96,18 +67,14 @@ class Constant(nnx.Module):
     [(range(300), False, 299), ([row["name"] for row in benchmark_rows("cityscapes")], True, 33)],
 )
 def test_predict_writes_sixteen_bits_and_cityscapes_ids(classes, ids, expected, tmp_path):
-    predict_files(
-        Constant(classes), [save(tmp_path / "a.jpg", photo())], tmp_path, cityscapes_ids=ids
-    )
+    predict_files(Constant(classes), [save(tmp_path / "a.jpg", photo())], tmp_path, cityscapes_ids=ids)
     assert (np.asarray(Image.open(tmp_path / "a.png")) == expected).all()
 
 
 def stored_run(folder, classes, *settings):
     config = spnet_jax.load_config(*settings, f"run_dir={folder}")
     info = Info(step=1, config=config, classes=classes, colors=[(9, 99, 199)] * len(classes))
-    Checkpoints(folder).save(
-        Snapshot(info, host_weights_of(randomize(build_model(config, len(classes)))))
-    )
+    Checkpoints(folder).save(Snapshot(info, host_weights_of(randomize(build_model(config, len(classes))))))
     return folder
 
 
@@ -119,12 +86,7 @@ def test_the_report_in_a_browser(tmp_path):
     file_name = "<img src=x onerror=alert(1)>"
     save(tmp_path / f"val/{file_name}.jpg", photo())
     save(tmp_path / f"val/{file_name}.png", photo()[..., 0] % 5)
-    data = (
-        "data.name=folder",
-        f"data.root={tmp_path}",
-        "data.images={split}/{id}.jpg",
-        "data.masks={split}/{id}.png",
-    )
+    data = ("data.name=folder", f"data.root={tmp_path}", "data.images={split}/{id}.jpg", "data.masks={split}/{id}.png")
     run = stored_run(tmp_path / "run", names, *TINY, *data, f"data.classes={json.dumps(names)}")
     spnet("eval", run)
     with sync_playwright() as playwright:
@@ -133,42 +95,27 @@ def test_the_report_in_a_browser(tmp_path):
             "--disable-component-update",
             "--host-resolver-rules=MAP * ~NOTFOUND",
         ]
-        page = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=quiet
-        ).new_page()
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((run / "eval/val/report.html").as_uri())
         assert page.locator("td.name").all_inner_texts() == names
         assert page.locator("figcaption").inner_text().startswith(file_name)
+        assert page.inner_text("#miou") == f"{json.loads((run / 'eval/val/metrics.json').read_text())['miou']:.2f}"
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         assert (
-            page.inner_text("#miou")
-            == f"{json.loads((run / 'eval/val/metrics.json').read_text())['miou']:.2f}"
-        )
-        assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
-        )
-        assert (
-            page.locator("script").count() == 0
-            and len([url for url in requests if not url.startswith("data:")]) == 1
+            page.locator("script").count() == 0 and len([url for url in requests if not url.startswith("data:")]) == 1
         )
 
 
 def test_inspect(run, tmp_path):
-    spnet(
-        "inspect",
-        run,
-        save(tmp_path / "a.jpg", photo(60, 80)),
-        "--gate",
-        "--output",
-        tmp_path / "maps.png",
-    )
+    spnet("inspect", run, save(tmp_path / "a.jpg", photo(60, 80)), "--gate", "--output", tmp_path / "maps.png")
     assert Image.open(tmp_path / "maps.png").width == 1600
     model, rgb = spnet_jax.load_model(run), photo(64, 80)
     maps = feature_maps(model, rgb, gate=True)
-    assert (maps["rows"].shape, maps["columns"].shape) == ((8, 1), (1, 10)) and 0 < maps[
+    assert (maps["rows"].shape, maps["columns"].shape) == ((8, 1), (1, 10)) and 0 < maps["gate"].min() < maps[
         "gate"
-    ].min() < maps["gate"].max() < 1
+    ].max() < 1
     output = nnx.jit(lambda m, x: m.head.mpms(jax.nn.relu(m.head.reduce(m.backbone(x)[-1]))))(
         model, spnet_jax.normalize(rgb[None])
     )[0]
@@ -177,18 +124,10 @@ def test_inspect(run, tmp_path):
 
 def test_a_safetensors_export_serves_as_the_run(run, tmp_path, capsys):
     spnet("export", run, "--format", "safetensors", "--output", tmp_path / "export")
-    ours, theirs = (
-        spnet_jax.Predictor(spnet_jax.load_model(folder)) for folder in (run, tmp_path / "export")
-    )
+    ours, theirs = (spnet_jax.Predictor(spnet_jax.load_model(folder)) for folder in (run, tmp_path / "export"))
     assert ours.protocol == theirs.protocol and ours.protocol.window == 32
     np.testing.assert_array_equal(ours.probabilities(photo()), theirs.probabilities(photo()))
-    spnet(
-        "predict",
-        tmp_path / "export",
-        save(tmp_path / "a.png", photo()),
-        "--output",
-        tmp_path / "out",
-    )
+    spnet("predict", tmp_path / "export", save(tmp_path / "a.png", photo()), "--output", tmp_path / "out")
     np.testing.assert_array_equal(Image.open(tmp_path / "out/a.png"), ours(photo()))
     assert "already exists" in refused(capsys, "export", run, "--output", tmp_path / "export")
 
@@ -207,9 +146,7 @@ def test_stablehlo_gives_the_models_outputs(settings, shapes, tolerance, tmp_pat
     exported = jax.export.deserialize(bytearray((tmp_path / "model.hlo").read_bytes()))
     for images in (noise(*shape) for shape in shapes):
         assert (
-            relative_error(
-                exported.call(images), nnx.jit(lambda m, x: m(x))(spnet_jax.load_model(run), images)
-            )
+            relative_error(exported.call(images), nnx.jit(lambda m, x: m(x))(spnet_jax.load_model(run), images))
             < tolerance
         )
     assert json.loads((tmp_path / "model.hlo.json").read_text())["config"]["eval"]["window"] == 32
@@ -218,8 +155,7 @@ def test_stablehlo_gives_the_models_outputs(settings, shapes, tolerance, tmp_pat
 def test_importing_the_authors_checkpoint(tmp_path, capsys):
     twin, torch = random_twin(18, False), pytest.importorskip("torch")
     torch.save(
-        {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in twin.state_dict().items()}},
-        tmp_path / "spnet.pth",
+        {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in twin.state_dict().items()}}, tmp_path / "spnet.pth"
     )
     command = (
         "import",
@@ -230,14 +166,11 @@ def test_importing_the_authors_checkpoint(tmp_path, capsys):
         "--output",
         tmp_path / "run",
     )
-    assert "missing: pretrained.conv1.0.weight" in refused(capsys, *command, "model.stem=deep")
+    assert "conv1.weight is (4, 4, 3, 3) instead of (4, 8, 3, 3)" in refused(capsys, *command, "model.stem=deep")
     spnet(*command)
     images = noise(1, 40, 40, 3)
     assert (
-        relative_error(
-            nnx.jit(lambda m: m(images))(spnet_jax.load_model(tmp_path / "run")),
-            torch_output(twin, images),
-        )
+        relative_error(nnx.jit(lambda m: m(images))(spnet_jax.load_model(tmp_path / "run")), torch_output(twin, images))
         < 1e-4
     )
     assert "already holds" in refused(capsys, *command)

@@ -32,9 +32,7 @@ def test_a_run_learns_and_records_it(run):
         (length,) = struct.unpack("Q", data[:8])
         events.append(Event.FromString(data[12 : 12 + length]))
         data = data[16 + length :]
-    assert [
-        v.simple_value for event in events for v in event.summary.value if v.tag == "train/loss"
-    ] == losses
+    assert [v.simple_value for event in events for v in event.summary.value if v.tag == "train/loss"] == losses
 
 
 def test_eval_agrees_with_validation_for_the_latest_and_the_best(run, capsys):
@@ -43,16 +41,11 @@ def test_eval_agrees_with_validation_for_the_latest_and_the_best(run, capsys):
         spnet("eval", run, "--checkpoint", option)
         metrics = json.loads((run / "eval/val/metrics.json").read_text())
         assert (metrics["step"], metrics["miou"], metrics["images"]) == (step, scores[step], 50)
-    assert (
-        metrics["protocol"]["window"] == 32 and f"mIoU {scores[30]:.2f}" in capsys.readouterr().out
-    )
+    assert metrics["protocol"]["window"] == 32 and f"mIoU {scores[30]:.2f}" in capsys.readouterr().out
 
 
 def test_load_model_takes_the_averaged_weights(run):
-    stored, loaded = (
-        Checkpoints(run).load(30, for_training=True),
-        host_weights_of(spnet_jax.load_model(run)),
-    )
+    stored, loaded = (Checkpoints(run).load(30, for_training=True), host_weights_of(spnet_jax.load_model(run)))
     name = "head.scorer.classifier.kernel"
     np.testing.assert_array_equal(loaded[name], stored.average[name])
     assert (stored.average[name] != stored.weights[name]).any()
@@ -85,12 +78,7 @@ def test_each_stage_moves_only_its_own_weights_and_resumes(tmp_path, monkeypatch
     command = "train", *TINY_DPN, *STAGES, "train.steps=12", "train.weight_decay=0.1"
     spnet(*command, f"run_dir={tmp_path}/calm")
     assert rows(tmp_path / "calm", "miou")[0][0] == 3
-    assert [stage for _, stage in rows(tmp_path / "calm", "stage")][3::4] == [
-        "unary",
-        "triple",
-        "context",
-        "joint",
-    ]
+    assert [stage for _, stage in rows(tmp_path / "calm", "stage")][3::4] == ["unary", "triple", "context", "joint"]
 
     folder, weights = tmp_path / "stopped", {}
     for step in (3, 5, 6, 9):  # within a stage, and at its end but before its validation
@@ -104,11 +92,7 @@ def test_each_stage_moves_only_its_own_weights_and_resumes(tmp_path, monkeypatch
     config, weights[12] = spnet_jax.load_config(*command[1:]), Checkpoints(folder).load(12).weights
     weights[0] = initial_weights(config, tuple("abcde"), None)
     for start, prefix in ((0, "unary."), (3, "refiner.triple."), (6, "refiner.context."), (9, "")):
-        moved = {
-            name
-            for name, array in weights[start].items()
-            if (array != weights[start + 3][name]).any()
-        }
+        moved = {name for name, array in weights[start].items() if (array != weights[start + 3][name]).any()}
         assert moved and all(name.startswith(prefix) for name in moved)
         assert prefix or len(moved) == len(weights[0])
 
@@ -121,32 +105,21 @@ def test_a_refiner_trains_on_a_finished_run_and_leaves_it_alone(video, run, tmp_
         "train.stages.context.share=1",
         "train.average_decay=null",
     )
-    spnet(
-        "train",
-        run / "config.yaml",
-        *refiner,
-        f"model.init_from={run}",
-        f"run_dir={tmp_path}",
-        "train.steps=2",
-    )
+    spnet("train", run / "config.yaml", *refiner, f"model.init_from={run}", f"run_dir={tmp_path}", "train.steps=2")
     assert contents(run) == before
     old, new = Checkpoints(run).load_latest().weights, Checkpoints(tmp_path).load_latest().weights
     for name, array in old.items():
         np.testing.assert_array_equal(new[f"unary.{name}"], array)
     assert new["refiner.context.conv.bias"].any()
     assert rows(tmp_path, "miou")[0][1] == pytest.approx(rows(run, "miou")[-1][1], abs=2)
-    assert spnet_jax.Predictor(spnet_jax.load_model(tmp_path))(
-        np.zeros((20, 30, 3), np.uint8)
-    ).shape == (20, 30)
+    assert spnet_jax.Predictor(spnet_jax.load_model(tmp_path))(np.zeros((20, 30, 3), np.uint8)).shape == (20, 30)
 
 
 def test_fine_tuning_on_other_classes_keeps_all_but_the_classifiers(run, tmp_path):
     spnet("export", run, "--output", tmp_path / "export")
     old = Checkpoints(run).load_latest().weights
     for source in (run, tmp_path / "export"):
-        new = initial_weights(
-            spnet_jax.load_config(*TINY, f"model.init_from={source}"), tuple("abc"), None
-        )
+        new = initial_weights(spnet_jax.load_config(*TINY, f"model.init_from={source}"), tuple("abc"), None)
         assert {name for name in old if not np.array_equal(old[name], new[name])} == {
             name for name in old if "classifier" in name
         }
@@ -173,9 +146,7 @@ def test_mistakes_in_evaluation(run, tmp_path, capsys):
     assert "no checkpoint" in refused(capsys, "eval", tmp_path)
     assert "20, 30" in refused(capsys, "eval", run, "--checkpoint", 7)
     assert "cannot be overridden" in refused(capsys, "eval", run, "model.mpms=0")
-    assert "same classes" in refused(
-        capsys, "eval", run, "data.name=camvid", f"data.root={tmp_path}"
-    )
+    assert "same classes" in refused(capsys, "eval", run, "data.name=camvid", f"data.root={tmp_path}")
 
 
 def test_a_users_own_config_is_never_overwritten(tmp_path, capsys):
@@ -191,14 +162,7 @@ def test_bad_data_in_a_reader_thread_stops_training_with_its_name(tmp_path, caps
             shutil.copy(tmp_path / folder / "a_01.png", tmp_path / folder / f"c_{index:02}.png")
     (tmp_path / "train.txt").unlink()
     write(tmp_path / "train/a_02.png", "")  # not among the few that are read at the start
-    message = refused(
-        capsys,
-        "train",
-        *TINY,
-        "data.name=camvid",
-        f"data.root={tmp_path}",
-        f"run_dir={tmp_path}/run",
-    )
+    message = refused(capsys, "train", *TINY, "data.name=camvid", f"data.root={tmp_path}", f"run_dir={tmp_path}/run")
     assert "a_02.png is damaged" in message and message.count("\n") == 1
 
 
@@ -233,18 +197,8 @@ def test_the_full_size_dpn_takes_a_step(tmp_path):
     from tests.test_step import PHASE, first_state
 
     config, mesh = spnet_jax.load_config("voc/dpn"), parallel.make_mesh(jax.devices()[:1])
-    model, random = (
-        build_model(config, 21, pretrained=config.model.pretrained),
-        np.random.default_rng(0),
-    )
-    batch = Batch(
-        random.integers(0, 256, (1, 512, 512, 3), np.uint8),
-        random.integers(0, 21, (1, 512, 512), np.uint16),
-    )
+    model, random = (build_model(config, 21, pretrained=config.model.pretrained), np.random.default_rng(0))
+    batch = Batch(random.integers(0, 256, (1, 512, 512, 3), np.uint8), random.integers(0, 21, (1, 512, 512), np.uint16))
     state = first_state(config, model, host_weights_of(model))
     state, metrics = make_step(model, config, PHASE, np.ones(21, np.float32), mesh)(state, batch)
-    assert (
-        2 < metrics["loss"] < 6
-        and state.diverged_at == 0
-        and state.weights["refiner.triple.color_weight"] != 0
-    )
+    assert 2 < metrics["loss"] < 6 and state.diverged_at == 0 and state.weights["refiner.triple.color_weight"] != 0

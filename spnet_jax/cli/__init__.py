@@ -22,9 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     prepare_process()
     logger = logging.getLogger("spnet_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
-    logger.handlers[0].addFilter(
-        lambda _: not jax.distributed.is_initialized() or jax.process_index() == 0
-    )
+    logger.handlers[0].addFilter(lambda _: not jax.distributed.is_initialized() or jax.process_index() == 0)
     logger.setLevel(logging.INFO)
     try:
         with logging_redirect_tqdm([logger]):
@@ -32,20 +30,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     except UserError as error:
         _fail(str(error), 2)
     except OSError as error:
-        _fail(
-            f"{error}. Check the path, its permissions and the free disk space, then run the command again.",
-            2,
-        )
+        _fail(f"{error}. Check the path, its permissions and the free disk space, then run the command again.", 2)
     except KeyboardInterrupt:
         _fail("Interrupted.", 130)
     except Exception as error:
         if not jax.distributed.is_initialized():
             raise
         logger.debug("The error in full:", exc_info=True)
-        _fail(
-            f"This host stops, most likely because another has died. Start them all again to resume.\n{error!r}",
-            1,
-        )
+        _fail(f"This host stops, most likely because another has died. Start them all again to resume.\n{error!r}", 1)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -12,7 +12,5 @@ from spnet_jax.data.tfds_builder import build_tfds
 def run(arguments: Namespace) -> None:
     named = arguments.config in get_args(DataName)
     source = ("custom/spnet18", f"data.name={arguments.config}") if named else (arguments.config,)
-    folder = build_tfds(
-        open_dataset(load_config(*source, *arguments.overrides).data), arguments.output
-    )
+    folder = build_tfds(open_dataset(load_config(*source, *arguments.overrides).data), arguments.output)
     print(f"Wrote {folder}. Read it with data.name=tfds data.root={arguments.output}")

@@ -19,9 +19,8 @@ def run(arguments: Namespace) -> None:
     if found.readable:
         write_whole(output / "sheet.png", draw_sheet(found, dataset.colors, config))
     print("Examples:", ", ".join(f"{count} in {name}" for name, count in found.examples.items()))
-    print(
-        f"Classes: {len(dataset.classes)}, with {found.pixels[-1] / max(found.pixels.sum(), 1):.1%} of the pixels ignored"
-    )
+    ignored = found.pixels[-1] / max(found.pixels.sum(), 1)
+    print(f"Classes: {len(dataset.classes)}, with {ignored:.1%} of the pixels ignored")
     if absent := [name for name, pixels in summary["class_pixels"].items() if not pixels]:
         print(f"Classes with no pixels: {first_few(absent)}")
     print(f"Wrote the summary{' and the sheet' * bool(found.readable)} in {output}")

@@ -15,9 +15,7 @@ from spnet_jax.tools.report import percent, render_report
 
 
 def run(arguments: Namespace) -> None:
-    model, config, info = open_run(
-        arguments.run_dir, arguments.checkpoint, arguments.overrides, join=True
-    )
+    model, config, info = open_run(arguments.run_dir, arguments.checkpoint, arguments.overrides, join=True)
     dataset = open_dataset(config.data)
     if dataset.classes != info.classes:
         raise UserError(
@@ -42,9 +40,7 @@ def _print(scores: dict[str, Any]) -> None:
     width = max(map(len, [*scores["class_iou"], "class"]))
     print(f"{'class':<{width}}     IoU  boundary")
     for name, iou in scores["class_iou"].items():
-        print(
-            f"{name:<{width}}  {percent(iou):>6}  {percent(scores['class_boundary_iou'][name]):>8}"
-        )
+        print(f"{name:<{width}}  {percent(iou):>6}  {percent(scores['class_boundary_iou'][name]):>8}")
     print(
         f"\nmIoU {percent(scores['miou'])}, pixel accuracy {percent(scores['pixel_accuracy'])}, boundary IoU "
         f"{percent(scores['boundary_iou'])} on {scores['images']} images, at step {scores['step']}"

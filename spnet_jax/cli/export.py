@@ -15,9 +15,7 @@ def run(arguments: Namespace) -> None:
             "ONNX is not offered: its JAX converter, jax2onnx, needs an older Orbax than our "
             "checkpoints do. Use --format stablehlo or safetensors."
         )
-    if output.exists() and not (
-        arguments.format == "safetensors" and output.is_dir() and not any(output.iterdir())
-    ):
+    if output.exists() and not (arguments.format == "safetensors" and output.is_dir() and not any(output.iterdir())):
         raise UserError(f"{output} already exists. Choose another --output, or delete it.")
     model, _, info = open_run(arguments.run_dir, arguments.checkpoint)
     if arguments.format == "safetensors":

@@ -24,9 +24,5 @@ def run(arguments: Namespace) -> None:
     model = nnx.eval_shape(lambda: build_model(config, len(classes)))
     load_torch_weights(model, arguments.weights)
     write_config(config)
-    checkpoints.save(
-        Snapshot(
-            Info(step=0, config=config, classes=classes, colors=colors), host_weights_of(model)
-        )
-    )
+    checkpoints.save(Snapshot(Info(step=0, config=config, classes=classes, colors=colors), host_weights_of(model)))
     print(f"Wrote {config.run_dir}")

@@ -7,39 +7,28 @@ from typing import Any
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="spnet", description="Semantic segmentation with SPNet and DPN."
-    )
+    parser = argparse.ArgumentParser(prog="spnet", description="Semantic segmentation with SPNet and DPN.")
     parser.add_argument("--version", action="version", version=version("spnet-jax"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = _command(commands, "train", "train a model, or resume its run")
     _config(train)
 
-    evaluate = _command(
-        commands, "eval", "score a run, and write metrics.json and a report", "evaluate"
-    )
+    evaluate = _command(commands, "eval", "score a run, and write metrics.json and a report", "evaluate")
     _run(evaluate)
     _overrides(evaluate)
 
     predict = _command(commands, "predict", "write a PNG of class indices for each image")
     _run(predict)
     predict.add_argument(
-        "overrides",
-        nargs="+",
-        metavar="INPUT",
-        help="an image, a folder of images, or eval.KEY=VALUE",
+        "overrides", nargs="+", metavar="INPUT", help="an image, a folder of images, or eval.KEY=VALUE"
     )
     predict.add_argument("--output", required=True, metavar="DIR", help="the folder for the PNGs")
     predict.add_argument(
-        "--overlay",
-        action="store_true",
-        help="also draw each prediction on its image, in DIR/overlays",
+        "--overlay", action="store_true", help="also draw each prediction on its image, in DIR/overlays"
     )
     predict.add_argument(
-        "--cityscapes-ids",
-        action="store_true",
-        help="write the label ids that Cityscapes' server wants",
+        "--cityscapes-ids", action="store_true", help="write the label ids that Cityscapes' server wants"
     )
 
     inspect = _command(commands, "inspect", "draw the feature maps inside an MPM for one image")
@@ -56,22 +45,11 @@ def make_parser() -> argparse.ArgumentParser:
         default="safetensors",
         help="safetensors (the default) or stablehlo",
     )
-    export.add_argument(
-        "--size",
-        type=int,
-        nargs=2,
-        metavar=("HEIGHT", "WIDTH"),
-        help="fixes StableHLO's image size",
-    )
-    export.add_argument(
-        "--output", required=True, metavar="PATH", help="a folder for safetensors, else a file"
-    )
+    export.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"), help="fixes StableHLO's image size")
+    export.add_argument("--output", required=True, metavar="PATH", help="a folder for safetensors, else a file")
 
     adopt = _command(
-        commands,
-        "import",
-        "turn a checkpoint of the authors' PyTorch code into a run",
-        "import_checkpoint",
+        commands, "import", "turn a checkpoint of the authors' PyTorch code into a run", "import_checkpoint"
     )
     adopt.add_argument("weights", metavar="CHECKPOINT", help="a .pth or .safetensors file")
     _config(adopt)
@@ -83,18 +61,13 @@ def make_parser() -> argparse.ArgumentParser:
     check = _command(data, "check", "read every example, and list the faults", "data_check")
     _config(check)
     check.add_argument(
-        "--output",
-        default="data_check",
-        metavar="DIR",
-        help="the folder for summary.json and sheet.png (data_check)",
+        "--output", default="data_check", metavar="DIR", help="the folder for summary.json and sheet.png (data_check)"
     )
 
     build = _command(data, "build", "write a dataset as TFDS, in ArrayRecord shards", "data_build")
     build.add_argument("config", metavar="DATASET", help="a data.name, or a config")
     _overrides(build)
-    build.add_argument(
-        "--output", required=True, metavar="DIR", help="the folder to give as data.root afterwards"
-    )
+    build.add_argument("--output", required=True, metavar="DIR", help="the folder to give as data.root afterwards")
     return parser
 
 
@@ -107,37 +80,24 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _command(
-    commands: Any, name: str, purpose: str, module: str | None = None
-) -> argparse.ArgumentParser:
-    command = commands.add_parser(
-        name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
-    )
+def _command(commands: Any, name: str, purpose: str, module: str | None = None) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
     command.set_defaults(module=module or name)
     return command
 
 
 def _config(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "config", metavar="CONFIG", help="a YAML file, or a shipped name such as quickstart"
-    )
+    command.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped name such as quickstart")
     _overrides(command)
 
 
 def _overrides(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="changes to the config"
-    )
+    command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="changes to the config")
 
 
 def _run(command: argparse.ArgumentParser) -> None:
     command.add_argument("run_dir", metavar="RUN_DIR", help="a run, or a safetensors export")
-    command.add_argument(
-        "--checkpoint",
-        type=checkpoint,
-        default="latest",
-        help="latest (the default), best or a step",
-    )
+    command.add_argument("--checkpoint", type=checkpoint, default="latest", help="latest (the default), best or a step")
 
 
 def checkpoint(text: str) -> str | int:

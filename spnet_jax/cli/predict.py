@@ -9,17 +9,11 @@ from spnet_jax.tools.predict_files import predict_files
 
 
 def run(arguments: Namespace) -> None:
-    overrides = [
-        word for word in arguments.overrides if "=" in word and not absolute(word).exists()
-    ]
+    overrides = [word for word in arguments.overrides if "=" in word and not absolute(word).exists()]
     inputs = [word for word in arguments.overrides if word not in overrides]
     model, _, _ = open_run(arguments.run_dir, arguments.checkpoint, overrides)
     written, faults = predict_files(
-        model,
-        inputs,
-        arguments.output,
-        overlays=arguments.overlay,
-        cityscapes_ids=arguments.cityscapes_ids,
+        model, inputs, arguments.output, overlays=arguments.overlay, cityscapes_ids=arguments.cityscapes_ids
     )
     print(f"Wrote {written} prediction(s) in {arguments.output}")
     if faults:

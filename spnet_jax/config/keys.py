@@ -23,10 +23,7 @@ def fields(section: type[Section] = Config, prefix: str = "") -> dict[str, Field
 
 def section_of(field: FieldInfo) -> type[Section] | None:
     options = get_args(field.annotation) or (field.annotation,)
-    return next(
-        (kind for kind in options if type(kind) is type(Section) and issubclass(kind, Section)),
-        None,
-    )
+    return next((kind for kind in options if type(kind) is type(Section) and issubclass(kind, Section)), None)
 
 
 def field_of(key: str, where: object) -> FieldInfo:

@@ -25,10 +25,7 @@ _REPLACES = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
 def shipped_configs() -> dict[str, Path]:
-    return {
-        path.relative_to(_SHIPPED).with_suffix("").as_posix(): path
-        for path in sorted(_SHIPPED.rglob("*.yaml"))
-    }
+    return {path.relative_to(_SHIPPED).with_suffix("").as_posix(): path for path in sorted(_SHIPPED.rglob("*.yaml"))}
 
 
 def load_config(config: PathLike, *overrides: str) -> Config:
@@ -60,9 +57,7 @@ def _locate(name: str, folder: epath.Path) -> epath.Path:
     if name.removesuffix(".yaml") in shipped:
         return epath.Path(shipped[name.removesuffix(".yaml")])
     nearest = difflib.get_close_matches(name, shipped, n=3, cutoff=0)
-    raise UserError(
-        f"'{name}' is neither a YAML file nor a shipped config. The nearest are {', '.join(nearest)}."
-    )
+    raise UserError(f"'{name}' is neither a YAML file nor a shipped config. The nearest are {', '.join(nearest)}.")
 
 
 def _file_layers(path: epath.Path, children: tuple[epath.Path, ...]) -> list[Settings]:
@@ -70,15 +65,9 @@ def _file_layers(path: epath.Path, children: tuple[epath.Path, ...]) -> list[Set
         raise UserError(f"{path} extends itself. Remove the loop of `extends` keys.")
     tree = parse_yaml(read_text(path), path)
     if not isinstance(tree, dict):
-        raise UserError(
-            f"{path} must hold keys with their values, such as `extends: custom/spnet18`."
-        )
+        raise UserError(f"{path} must hold keys with their values, such as `extends: custom/spnet18`.")
     parent = tree.pop("extends", None)
-    inherited = (
-        _file_layers(_locate(str(parent), path.parent), (*children, absolute(path)))
-        if parent
-        else []
-    )
+    inherited = _file_layers(_locate(str(parent), path.parent), (*children, absolute(path))) if parent else []
     return [*inherited, list(flatten(tree, path))]
 
 
@@ -86,9 +75,7 @@ def _parse(overrides: Iterable[str]) -> Iterator[tuple[str, Any]]:
     for text in overrides:
         key, equals, value = text.partition("=")
         if not equals:
-            raise UserError(
-                f"'{text}' is not an override. Write key=value, such as train.steps=100."
-            )
+            raise UserError(f"'{text}' is not an override. Write key=value, such as train.steps=100.")
         field, bracketed = field_of(key, "the overrides"), value.startswith(("[", "{"))
         if value == "null":
             yield key, None
@@ -108,15 +95,9 @@ def _build(layers: Iterable[Settings]) -> Config:
                 if not isinstance(section.get(parent), dict):
                     section[parent] = {}
                 section = section[parent]
-            if (
-                key in _REPLACES
-                and value is not None
-                and f"train.{_REPLACES[key]}" not in dict(layer)
-            ):
+            if key in _REPLACES and value is not None and f"train.{_REPLACES[key]}" not in dict(layer):
                 section[_REPLACES[key]] = None
-            if not (
-                value == {} and section_of(fields()[key]) and isinstance(section.get(name), dict)
-            ):
+            if not (value == {} and section_of(fields()[key]) and isinstance(section.get(name), dict)):
                 section[name] = value
     try:
         return Config.model_validate(tree)
@@ -134,7 +115,5 @@ def _describe(error: ValidationError) -> str:
             faults.setdefault(key, f"In {key}: {reason}.")
         else:
             meaning = fields()[key].description or ""
-            faults.setdefault(
-                key, f"Bad value {fault['input']!r} for {key}. {reason}. {meaning}".strip()
-            )
+            faults.setdefault(key, f"Bad value {fault['input']!r} for {key}. {reason}. {meaning}".strip())
     return "\n".join(faults.values())

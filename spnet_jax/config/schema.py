@@ -33,9 +33,7 @@ DataName = Literal[
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class RefinerConfig(Section):
@@ -250,9 +248,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.train.stages and not (self.model.refiner or self.model.name in ("dpn", "custom")):
-            raise ValueError(
-                "train.stages needs a refiner: set model.refiner={}, or train.stages=null"
-            )
+            raise ValueError("train.stages needs a refiner: set model.refiner={}, or train.stages=null")
         return self
 
     @property

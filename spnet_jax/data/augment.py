@@ -11,9 +11,7 @@ _MEAN_COLOR = tuple(np.rint(MEAN * 255).tolist())
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
-def augment(
-    example: Example, random: np.random.Generator, config: AugmentConfig, crop: int
-) -> Example:
+def augment(example: Example, random: np.random.Generator, config: AugmentConfig, crop: int) -> Example:
     """A square crop, padded with the mean colour and `IGNORE`. A clip's frames all change alike."""
     to_source = _draw_geometry(example.labels.shape, random, config, crop)
     blur = config.blur and random.random() < 0.5
@@ -31,37 +29,23 @@ def augment(
 
     def transform(frame: np.ndarray) -> np.ndarray:
         part = frame[top:bottom, left:right]
-        frame = warp(
-            part if colors is None else cv2.transform(part, colors), cv2.INTER_LINEAR, _MEAN_COLOR
-        )
+        frame = warp(part if colors is None else cv2.transform(part, colors), cv2.INTER_LINEAR, _MEAN_COLOR)
         return cv2.GaussianBlur(frame, (5, 5), 0) if blur else frame
 
-    image = (
-        np.stack([transform(f) for f in example.image])
-        if example.image.ndim == 4
-        else transform(example.image)
-    )
-    return Example(
-        image, warp(example.labels[top:bottom, left:right], cv2.INTER_NEAREST, (IGNORE,))
-    )
+    image = np.stack([transform(f) for f in example.image]) if example.image.ndim == 4 else transform(example.image)
+    return Example(image, warp(example.labels[top:bottom, left:right], cv2.INTER_NEAREST, (IGNORE,)))
 
 
-def _draw_geometry(
-    shape: tuple[int, ...], random: np.random.Generator, config: AugmentConfig, crop: int
-) -> np.ndarray:
+def _draw_geometry(shape: tuple[int, ...], random: np.random.Generator, config: AugmentConfig, crop: int) -> np.ndarray:
     """The 2×3 matrix from a pixel (x, y) of the crop to its place in the source."""
     size = np.array(shape[::-1])
-    scale = random.uniform(*sorted(config.scale))
+    scale = random.uniform(min(config.scale), max(config.scale))
     angle = np.radians(random.uniform(-config.rotation, config.rotation))
     mirror = -1 if config.flip and random.random() < 0.5 else 1
     # The crop lies anywhere in the scaled image, or around its centre if the image is smaller.
     spare = np.rint(size * scale).astype(int) - crop
     shift = np.where(spare > 0, random.integers(np.maximum(spare, 0) + 1), spare // 2) - spare / 2
-    linear = (
-        np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-        * [mirror, 1]
-        / scale
-    )
+    linear = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * [mirror, 1] / scale
     return np.column_stack([linear, (size - 1) / 2 + linear @ (shift - (crop - 1) / 2)])
 
 

@@ -18,9 +18,7 @@ def benchmark_rows(name: str) -> list[dict[str, str]]:
     return list(csv.DictReader(text.splitlines()))
 
 
-def benchmark(
-    name: str, ignore: Sequence[Code], *, unscored: Iterable[int], voc_colors: bool = False
-) -> LabelMap:
+def benchmark(name: str, ignore: Sequence[Code], *, unscored: Iterable[int], voc_colors: bool = False) -> LabelMap:
     """Values in `unscored` that are no class are ignored."""
     rows = benchmark_rows(name)
     classes = [(row["name"], int(row["value"])) for row in rows]
@@ -45,9 +43,7 @@ def cvat(root: epath.Path, ignore: Sequence[Code]) -> LabelMap:
             continue
         match = re.fullmatch(r"(.+?)\s*:\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*(?::.*)?", line)
         if not match or max(color := _color(map(int, match.groups()[1:]))) > 255:
-            raise UserError(
-                f"{path} has the line {line!r}. Each line must be name:r,g,b:: with values up to 255."
-            )
+            raise UserError(f"{path} has the line {line!r}. Each line must be name:r,g,b:: with values up to 255.")
         classes.append((match[1], color))
     return LabelMap(classes, ignore, origin=path)
 
@@ -58,28 +54,20 @@ def roboflow(root: epath.Path, ignore: Sequence[Code]) -> LabelMap:
     classes = _roboflow_table(first)
     for other in others:
         if _roboflow_table(other) != classes:
-            raise UserError(
-                f"{other} and {first} list different classes. Export all the splits together."
-            )
+            raise UserError(f"{other} and {first} list different classes. Export all the splits together.")
     return LabelMap(classes, ignore, origin=first)
 
 
 def _roboflow_table(path: epath.Path) -> list[tuple[str, int]]:
     # Spreadsheets save with semicolons or tabs in some locales, and add empty cells.
     lines = [line for line in _lines(path, "Roboflow (semantic masks)") if line.strip(',;\t" ')]
-    header = next(
-        (i for i, line in enumerate(lines) if re.match(r'"?\s*pixel[ _]*value', line, re.I)), -1
-    )
+    header = next((i for i, line in enumerate(lines) if re.match(r'"?\s*pixel[ _]*value', line, re.I)), -1)
     separator = re.search(r"[,;\t|]", lines[max(header, 0)] if lines else "")
     classes = []
-    for row in csv.reader(
-        lines[header + 1 :], delimiter=separator[0] if separator else ",", skipinitialspace=True
-    ):
+    for row in csv.reader(lines[header + 1 :], delimiter=separator[0] if separator else ",", skipinitialspace=True):
         value, *name = [cell.strip() for cell in row if cell.strip()] or [""]
         if not (value.isdecimal() and int(value) < 2**16 and name):
-            raise UserError(
-                f"{path} has the row {row}. Each row must be a whole pixel value, then a class name."
-            )
+            raise UserError(f"{path} has the row {row}. Each row must be a whole pixel value, then a class name.")
         classes.append((", ".join(name), int(value)))  # Roboflow does not quote commas in names
     return sorted(classes, key=lambda entry: entry[1])
 

@@ -47,17 +47,13 @@ def as_clips(split: Split) -> Split:
 
 def _read(before: Item, middle: Item, after: Item) -> Example:
     example = middle.read()
-    frames = [
-        example.image if item is middle else item.read().image for item in (before, middle, after)
-    ]
+    frames = [example.image if item is middle else item.read().image for item in (before, middle, after)]
     return Example(stack_frames(frames, middle.id), example.labels)
 
 
 def stack_frames(frames: Sequence[np.ndarray], name: object) -> np.ndarray:
     if len({frame.shape for frame in frames}) > 1:
-        raise UserError(
-            f"The frames next to {name} differ from it in size. Give each sequence a name of its own."
-        )
+        raise UserError(f"The frames next to {name} differ from it in size. Give each sequence a name of its own.")
     return np.stack(frames)
 
 
@@ -65,14 +61,11 @@ def optical_flow(frames: np.ndarray) -> np.ndarray:
     """RGB (t, h, w, 3) from 0 to 255 → (t, 2, h, w, 2), as `nn.flow` describes."""
     height, width = frames.shape[1:3]
     grey = [cv2.cvtColor(frame.astype(np.uint8), cv2.COLOR_RGB2GRAY) for frame in frames]
-    grey = [
-        np.pad(g, [(0, max(64 - side, 0)) for side in g.shape], mode="edge") for g in grey
-    ]  # DIS needs room
+    grey = [np.pad(g, [(0, max(64 - side, 0)) for side in g.shape], mode="edge") for g in grey]  # DIS needs room
     flow = np.zeros((len(frames), 2, height, width, 2), np.float32)
     for t in range(len(frames) - 1):
         for source, target in ((t, t + 1), (t + 1, t)):
             solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
-            flow[source, int(target > source)] = solver.calc(grey[source], grey[target], None)[
-                :height, :width
-            ]  # type: ignore[call-overload]
+            motion = solver.calc(grey[source], grey[target], None)  # type: ignore[call-overload]
+            flow[source, int(target > source)] = motion[:height, :width]
     return flow

@@ -72,15 +72,11 @@ class Dataset:
             )
         split = self.splits[name]()
         if split.faults:
-            more = f" `spnet data check` lists {len(split.faults) - 1} more." * (
-                len(split.faults) > 1
-            )
+            more = f" `spnet data check` lists {len(split.faults) - 1} more." * (len(split.faults) > 1)
             raise UserError(split.faults[0] + more)
         return split
 
-    def with_holdout(
-        self, share: float, seed: int, source_of: Callable[[str], str] = str
-    ) -> "Dataset":
+    def with_holdout(self, share: float, seed: int, source_of: Callable[[str], str] = str) -> "Dataset":
         """Takes `val` out of `train` if there is none. Items with the same source stay together."""
         if "val" in self.splits or "train" not in self.splits:
             return self
@@ -88,18 +84,12 @@ class Dataset:
         sources = {source_of(item.id) for item in whole.items}
         if len(sources) < 2:
             return self
-        ranked = sorted(
-            sources, key=lambda name: hashlib.sha256(f"{seed}:{name!a}".encode()).digest()
-        )
+        ranked = sorted(sources, key=lambda name: hashlib.sha256(f"{seed}:{name!a}".encode()).digest())
         held = set(ranked[: min(max(round(share * len(ranked)), 1), len(ranked) - 1)])
-        train = Split(
-            [item for item in whole.items if source_of(item.id) not in held], whole.faults
-        )
+        train = Split([item for item in whole.items if source_of(item.id) not in held], whole.faults)
         val = Split([item for item in whole.items if source_of(item.id) in held])
         logging.getLogger(__name__).info(
-            "There is no validation split, so %d of %d examples are held out as val.",
-            len(val),
-            len(whole),
+            "There is no validation split, so %d of %d examples are held out as val.", len(val), len(whole)
         )
         return replace(self, splits={**self.splits, "train": lambda: train, "val": lambda: val})
 
@@ -107,7 +97,6 @@ class Dataset:
 def default_color(index: int) -> Color:
     """Pascal VOC's palette, which labelme uses too: the index's bits, dealt to R, G and B in turn."""
     red, green, blue = (
-        sum((index >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(8))
-        for channel in range(3)
+        sum((index >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(8)) for channel in range(3)
     )
     return red, green, blue

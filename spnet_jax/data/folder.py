@@ -37,11 +37,7 @@ class _Reader:
         if split in self.layout.unlabelled:
             return False
         if self.by_folder:
-            return any(
-                self._spellings(p, split)
-                for p in (self.layout.images, *self.layout.masks)
-                if "{split}" in p
-            )
+            return any(self._spellings(p, split) for p in (self.layout.images, *self.layout.masks) if "{split}" in p)
         if self.layout.lists and not (split == "train" and self.layout.train_on_the_rest):
             return bool(self._spellings(self.layout.lists, split))
         return split == "train"
@@ -72,10 +68,7 @@ class _Reader:
 
     def not_found(self) -> UserError:
         wrong = self.layout.wrong_release
-        folders = [
-            self.root,
-            *(f"{self.root}/{name}" for name, size in entries(self.root) if size is None),
-        ]
+        folders = [self.root, *(f"{self.root}/{name}" for name, size in entries(self.root) if size is None)]
         if wrong and any(entries(f"{folder}/{wrong}") for folder in folders):
             return UserError(
                 f"{self.root} holds the full release, not the benchmark with its fixed classes. {self.layout.help}"
@@ -83,11 +76,7 @@ class _Reader:
         return UserError(f"Found no dataset in {self.root}. {self._expected()}")
 
     def _expected(self) -> str:
-        patterns = [
-            self.layout.images,
-            " or ".join(self.layout.masks[1:] or self.layout.masks),
-            self.layout.lists,
-        ]
+        patterns = [self.layout.images, " or ".join(self.layout.masks[1:] or self.layout.masks), self.layout.lists]
         return f"Expected {', '.join(filter(None, patterns))}. {self.layout.help}"
 
     def _ids(self, split: str, images: Files, masks: Files) -> tuple[set[str], list[str]]:
@@ -97,23 +86,15 @@ class _Reader:
             others = [self._listed(other, images) for other in ("val", "test")]
             return ids.union(masks).difference(*(other[0] for other in others if other)), faults
         # Where only one of the two is filed by split, the other also holds the other splits' files.
-        filed = [
-            f
-            for f, p in ((images, self.layout.images), (masks, self.layout.masks[0]))
-            if "{split}" in p
-        ]
+        filed = [f for f, p in ((images, self.layout.images), (masks, self.layout.masks[0])) if "{split}" in p]
         return listed or (set[str]().union(*(filed or (images, masks))), [])
 
     def _listed(self, split: str, images: Files) -> tuple[set[str], list[str]] | None:
-        paths = [
-            epath.Path(self.root) / name for name in self._spellings(self.layout.lists or "", split)
-        ]
+        paths = [epath.Path(self.root) / name for name in self._spellings(self.layout.lists or "", split)]
         lists = [read_list(path, images) for path in paths if path.exists()]
         if not lists:
             return None
-        return {name for ids, _ in lists for name in ids}, [
-            fault for _, faults in lists for fault in faults
-        ]
+        return {name for ids, _ in lists for name in ids}, [fault for _, faults in lists for fault in faults]
 
     def _fault(self, name: str, images: list[Match], masks: list[Match], split: str) -> str | None:
         if not masks:
@@ -141,17 +122,13 @@ class _Reader:
             present = [name for name, _ in entries(f"{self.root}/{parent}")] if marker else []
             if not marker and (epath.Path(self.root) / parent).exists():
                 return [before]
-            start, end = (
-                before[len(parent) :].lstrip("/"),
-                after.partition("/")[0].partition("{id}")[0],
-            )
+            start, end = (before[len(parent) :].lstrip("/"), after.partition("/")[0].partition("{id}")[0])
             whole_name = "{id}" not in after.partition("/")[0]
             names = {
                 name[len(start) : len(start) + len(alias)]
                 for name in present
                 for alias in SPLIT_NAMES[split]
-                if (name if whole_name else name[: len(start + alias + end)]).lower()
-                == (start + alias + end).lower()
+                if (name if whole_name else name[: len(start + alias + end)]).lower() == (start + alias + end).lower()
             }
             if names:
                 return [(folder + pattern).replace("{split}", name) for name in sorted(names)]
@@ -164,10 +141,7 @@ class _Reader:
 def _without_closer(files: Files, others: Files) -> Files:
     """A file that both the image and the mask pattern match belongs to the one that fits it best."""
     fits = {match.path: match.fit for matches in others.values() for match in matches}
-    kept = {
-        name: [m for m in matches if m.path not in fits or m.fit > fits[m.path]]
-        for name, matches in files.items()
-    }
+    kept = {name: [m for m in matches if m.path not in fits or m.fit > fits[m.path]] for name, matches in files.items()}
     return {name: matches for name, matches in kept.items() if matches}
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from spnet_jax.errors import UserError
 
@@ -27,13 +27,9 @@ def decode_image(data: bytes, name: object) -> np.ndarray:
     with _opened(data, name) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "F":
-            raise UserError(
-                f"{name} holds floating-point pixels, whose range is unknown. Save it with 8 or 16 bits."
-            )
+            raise UserError(f"{name} holds floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
         if image.mode.startswith("I"):  # Pillow would clip these at 255
-            grey = np.rint(_sixteen_bits(np.asarray(image), name) / np.float32(257)).astype(
-                np.uint8
-            )
+            grey = np.rint(_sixteen_bits(np.asarray(image), name) / np.float32(257)).astype(np.uint8)
             return np.repeat(grey[..., None], 3, axis=-1)
         image.info.pop("transparency", None)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
@@ -46,13 +42,9 @@ def decode_mask(data: bytes, name: object) -> RawMask:
         image.verify()  # a PNG's checksums, which decoding skips
     with _opened(data, name) as image:
         if image.format in ("JPEG", "MPO"):
-            raise UserError(
-                f"{name} is a JPEG, whose compression changes mask values. Export the masks again as PNG."
-            )
+            raise UserError(f"{name} is a JPEG, whose compression changes mask values. Export the masks again as PNG.")
         if len(image.getbands()) > 1 and ";16" in str(image.tile):
-            raise UserError(
-                f"{name} has several 16-bit channels. Save it with one channel, or with 8 bits."
-            )
+            raise UserError(f"{name} has several 16-bit channels. Save it with one channel, or with 8 bits.")
         ImageOps.exif_transpose(image, in_place=True)
         pixels = np.asarray(image)
         if image.mode == "P":
@@ -62,9 +54,7 @@ def decode_mask(data: bytes, name: object) -> RawMask:
         if image.mode.startswith(("I", "F")):
             return RawMask(_sixteen_bits(pixels, name))
         if image.mode not in ("1", "L", "RGB"):
-            raise UserError(
-                f"{name} is a {image.mode} image. Save masks as greyscale, palette or RGB."
-            )
+            raise UserError(f"{name} is a {image.mode} image. Save masks as greyscale, palette or RGB.")
         return RawMask(pixels)
 
 
@@ -79,15 +69,11 @@ def encode_png(pixels: np.ndarray, palette: np.ndarray | None = None) -> bytes:
 def is_plain_rgb(data: bytes) -> bool:
     """Whether any decoder reads these bytes as `decode_image` does."""
     with _opened(data, "An image") as image:
-        return (
-            image.format in ("JPEG", "PNG")
-            and image.mode == "RGB"
-            and image.getexif().get(274, 1) == 1
-        )
+        return image.format in ("JPEG", "PNG") and image.mode == "RGB" and image.getexif().get(274, 1) == 1
 
 
 @contextmanager
-def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
+def _opened(data: bytes, name: object) -> Iterator[ImageFile.ImageFile]:
     too_large = f"{name} has more than {MAX_PIXELS // 10**6} megapixels. Cut it into tiles."
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
@@ -101,9 +87,7 @@ def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UserError(too_large) from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise UserError(
-            f"{name} is damaged, or is not an image. Download or export it again, or remove it."
-        ) from error
+        raise UserError(f"{name} is damaged, or is not an image. Download or export it again, or remove it.") from error
 
 
 def _decode_matlab(data: bytes, name: object) -> np.ndarray:
@@ -111,22 +95,16 @@ def _decode_matlab(data: bytes, name: object) -> np.ndarray:
 
     try:
         content = scipy.io.loadmat(io.BytesIO(data), variable_names=("LabelMap", "GTcls"))
-        labels = (
-            content["LabelMap"] if "LabelMap" in content else content["GTcls"]["Segmentation"][0, 0]
-        )
+        labels = content["LabelMap"] if "LabelMap" in content else content["GTcls"]["Segmentation"][0, 0]
     except Exception as error:  # SciPy raises many kinds for a damaged file
-        raise UserError(
-            f"{name} is damaged, or holds neither LabelMap nor GTcls. Download it again."
-        ) from error
+        raise UserError(f"{name} is damaged, or holds neither LabelMap nor GTcls. Download it again.") from error
     return _sixteen_bits(labels, name)
 
 
 def _sixteen_bits(pixels: np.ndarray, name: object) -> np.ndarray:
     narrowed = np.nan_to_num(pixels).astype(np.uint16, order="C")
     if not np.array_equal(narrowed, pixels):
-        raise UserError(
-            f"{name} has values that are not whole numbers from 0 to 65535. Save it with 8 or 16 bits."
-        )
+        raise UserError(f"{name} has values that are not whole numbers from 0 to 65535. Save it with 8 or 16 bits.")
     return narrowed
 
 

@@ -30,43 +30,29 @@ class LabelMap:
     ) -> None:
         self.names = tuple(name for name, _ in classes)
         _check(self.names, [code for _, code in classes], origin)
-        own = [
-            default_color(i) if isinstance(code, int) else code
-            for i, (_, code) in enumerate(classes)
-        ]
+        own = [default_color(i) if isinstance(code, int) else code for i, (_, code) in enumerate(classes)]
         self.colors = tuple(colors or own)
 
         labels = {code: i for i, (_, code) in enumerate(classes)} | dict.fromkeys(ignore, IGNORE)
-        self._synonyms = {
-            new: old for new, old in (synonyms or {}).items() if new not in labels and old in labels
-        }
+        self._synonyms = {new: old for new, old in (synonyms or {}).items() if new not in labels and old in labels}
         labels |= {new: labels[old] for new, old in self._synonyms.items()}
         values = {code: label for code, label in labels.items() if isinstance(code, int)}
         rgb = {code: label for code, label in labels.items() if not isinstance(code, int)}
         self._by_color_only = not any(isinstance(code, int) for _, code in classes)
 
         self._of_value = np.full(2**16, _UNKNOWN, np.uint16)
-        for value, label in (
-            {r: x for (r, g, b), x in rgb.items() if r == g == b} | values
-        ).items():
+        for value, label in ({r: x for (r, g, b), x in rgb.items() if r == g == b} | values).items():
             self._of_value[value] = label
         table = {(v, v, v): label for v, label in values.items() if v < 256} | rgb
         packed = _pack(np.array(list(table), np.int32).reshape(-1, 3))
         order = np.argsort(packed)
         self._color_keys = np.append(packed[order], 2**24)
-        self._of_color = np.append(
-            np.array(list(table.values()), np.uint16)[order], np.uint16(_UNKNOWN)
-        )
+        self._of_color = np.append(np.array(list(table.values()), np.uint16)[order], np.uint16(_UNKNOWN))
 
     def example(self, image: bytes, mask: bytes, image_name: object, mask_name: object) -> Example:
-        rgb, labels = (
-            decode_image(image, image_name),
-            self.decode(decode_mask(mask, mask_name), mask_name),
-        )
+        rgb, labels = (decode_image(image, image_name), self.decode(decode_mask(mask, mask_name), mask_name))
         if rgb.shape[:2] != labels.shape:
-            hint = " If the image has an EXIF rotation, the mask must be upright." * (
-                rgb.shape[1::-1] == labels.shape
-            )
+            hint = " If the image has an EXIF rotation, the mask must be upright." * (rgb.shape[1::-1] == labels.shape)
             raise UserError(
                 f"{mask_name} is {labels.shape[1]}×{labels.shape[0]}, but {image_name} is "
                 f"{rgb.shape[1]}×{rgb.shape[0]}. Export the mask at the image's size.{hint}"
@@ -76,9 +62,7 @@ class LabelMap:
     def decode(self, mask: RawMask, name: object) -> np.ndarray:
         pixels = mask.pixels
         if pixels.dtype == bool:
-            pixels = pixels * np.uint8(
-                255 if self._of_value[255] < _UNKNOWN or self._by_color_only else 1
-            )
+            pixels = pixels * np.uint8(255 if self._of_value[255] < _UNKNOWN or self._by_color_only else 1)
         if mask.palette is not None and self._palette_holds_codes(pixels, mask.palette):
             labels = self._look_up(mask.palette).take(pixels)
             if (labels == _UNKNOWN).any():
@@ -93,11 +77,7 @@ class LabelMap:
                 "Add them to data.classes or data.ignore. If they come from antialiasing, resizing or "
                 "JPEG compression, export the masks again without it."
             )
-        if (
-            255 in self._synonyms
-            and (pixels == 255).any()
-            and (pixels == self._synonyms[255]).any()
-        ):
+        if 255 in self._synonyms and (pixels == 255).any() and (pixels == self._synonyms[255]).any():
             raise UserError(
                 f"{name} has both 1 and 255, so either could be the second class. "
                 "If 255 marks pixels that are not scored, set data.ignore=[255]."
@@ -107,9 +87,7 @@ class LabelMap:
     def _look_up(self, colors: np.ndarray) -> np.ndarray:
         packed = _pack(colors)
         position = np.searchsorted(self._color_keys, packed)
-        return np.where(
-            self._color_keys[position] == packed, self._of_color[position], np.uint16(_UNKNOWN)
-        )
+        return np.where(self._color_keys[position] == packed, self._of_color[position], np.uint16(_UNKNOWN))
 
     def _palette_holds_codes(self, indices: np.ndarray, palette: np.ndarray) -> bool:
         """Indices are the labels, unless an optimiser has moved the real codes into the palette."""
@@ -118,21 +96,13 @@ class LabelMap:
         if self._by_color_only:
             return True
         used = palette[: int(indices.max()) + 1]
-        return bool((self._look_up(palette) != _UNKNOWN).all()) and len(
-            np.unique(_pack(used))
-        ) == len(used)
+        return bool((self._look_up(palette) != _UNKNOWN).all()) and len(np.unique(_pack(used))) == len(used)
 
 
-def user_labels(
-    classes: Sequence[str] | Mapping[str, Code], ignore: Sequence[Code] | None
-) -> LabelMap:
+def user_labels(classes: Sequence[str] | Mapping[str, Code], ignore: Sequence[Code] | None) -> LabelMap:
     """The meaning of `data.classes` and `data.ignore`."""
     named = isinstance(classes, Mapping)
-    pairs = (
-        list(classes.items())
-        if isinstance(classes, Mapping)
-        else [(n, i) for i, n in enumerate(classes)]
-    )
+    pairs = list(classes.items()) if isinstance(classes, Mapping) else [(n, i) for i, n in enumerate(classes)]
     if clash := [f"{code} ({name})" for name, code in pairs if code in (ignore or ())]:
         raise UserError(
             f"data.ignore holds the mask value of a class: {first_few(clash)}. Give each class its own "
@@ -152,9 +122,7 @@ def _pack(colors: np.ndarray) -> np.ndarray:
 
 def _check(names: Sequence[str], codes: Sequence[Code], origin: object) -> None:
     if not 2 <= len(names) <= MAX_CLASSES:
-        raise UserError(
-            f"{origin} has {len(names)} classes. Give 2 to {MAX_CLASSES}, the background included."
-        )
+        raise UserError(f"{origin} has {len(names)} classes. Give 2 to {MAX_CLASSES}, the background included.")
     if bad := [repr(name) for name in names if not name or any(char < " " for char in name)]:
         raise UserError(
             f"{origin} has empty names or control characters: {first_few(bad)}. Rename them, and save it as UTF-8."

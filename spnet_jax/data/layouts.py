@@ -13,18 +13,14 @@ from spnet_jax.data.labels import Code, LabelMap
 class Layout:
     images: str
     masks: tuple[str, ...]  # an image takes its mask from the first pattern that has one
-    labels: Callable[[epath.Path, Sequence[Code]], LabelMap] | None = (
-        None  # from the root and data.ignore
-    )
+    labels: Callable[[epath.Path, Sequence[Code]], LabelMap] | None = None  # from the root and data.ignore
     lists: str | None = None
     folders: tuple[str, ...] = ("",)  # where each pattern may start, under the root
     train_on_the_rest: bool = False  # train also has every mask that no other list names
     unlabelled: tuple[str, ...] = ()
     source_of: Callable[[str], str] = str  # an id's original, where ids may be copies of one image
     help: str = "Check data.root, data.images and data.masks."
-    wrong_release: str | None = (
-        None  # a pattern that only matches the download that users take by mistake
-    )
+    wrong_release: str | None = None  # a pattern that only matches the download that users take by mistake
 
 
 _VOC = Layout(
@@ -59,9 +55,7 @@ LAYOUTS = {
     "pascal_context": Layout(
         images="JPEGImages/{id}.jpg",
         masks=("trainval/{id}.mat",),
-        labels=lambda _, ignore: class_tables.benchmark(
-            "pascal_context", ignore, unscored=range(460)
-        ),
+        labels=lambda _, ignore: class_tables.benchmark("pascal_context", ignore, unscored=range(460)),
         lists="ImageSets/Main/{split}.txt",
         folders=("", "VOC2010/", "VOCdevkit/VOC2010/"),
         unlabelled=("test",),
@@ -71,14 +65,9 @@ LAYOUTS = {
     "voc": _VOC,
     "voc_aug": replace(
         _VOC,
-        masks=(
-            *_VOC.masks,
-            "SegmentationClassAug/{id}.png",
-            "benchmark_RELEASE/dataset/cls/{id}.mat",
-        ),
+        masks=(*_VOC.masks, "SegmentationClassAug/{id}.png", "benchmark_RELEASE/dataset/cls/{id}.mat"),
         train_on_the_rest=True,
-        help=_VOC.help
-        + " Add SegmentationClassAug.zip or the Semantic Boundaries Dataset's benchmark.tgz.",
+        help=_VOC.help + " Add SegmentationClassAug.zip or the Semantic Boundaries Dataset's benchmark.tgz.",
     ),
     "camvid": Layout(
         images="{split}/{id}.png",

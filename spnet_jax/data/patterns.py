@@ -15,9 +15,7 @@ from spnet_jax.files import is_remote
 class Match(NamedTuple):
     path: str
     size: int
-    fit: tuple[
-        int, bool
-    ]  # how closely the pattern describes the file: its fixed text, its extension
+    fit: tuple[int, bool]  # how closely the pattern describes the file: its fixed text, its extension
 
 
 def normal(name: str) -> str:
@@ -34,9 +32,7 @@ def find(root: str, pattern: str) -> dict[str, list[Match]]:
     extension = extension[1:].lower()
     first, *later = map(re.escape, normal(stem).split("{id}"))
     endings = "|".join(EXTENSIONS if extension in EXTENSIONS else [re.escape(extension)])
-    expression = re.compile(
-        rf"{first}(?P<id>.+){'(?P=id)'.join(later)}\.(?P<extension>{endings})", re.I
-    )
+    expression = re.compile(rf"{first}(?P<id>.+){'(?P=id)'.join(later)}\.(?P<extension>{endings})", re.I)
 
     base, fixed = f"{root}/{folder}".rstrip("/"), len(pattern.replace("{id}", "")) - len(extension)
     found: dict[str, list[Match]] = {}
@@ -61,20 +57,11 @@ def entries(folder: str) -> list[tuple[str, int | None]]:
     try:
         if is_remote(folder):
             system, path = fsspec.url_to_fs(folder)
-            listing = [
-                (entry["name"][len(path) :].strip("/"), entry)
-                for entry in system.ls(path, detail=True)
-            ]
-            found = [
-                (name, None if entry["type"] == "directory" else entry["size"])
-                for name, entry in listing
-            ]
+            listing = [(entry["name"][len(path) :].strip("/"), entry) for entry in system.ls(path, detail=True)]
+            found = [(name, None if entry["type"] == "directory" else entry["size"]) for name, entry in listing]
         else:
             with os.scandir(folder) as scan:
-                found = [
-                    (e.name, None if e.is_dir() else e.stat().st_size if e.is_file() else 0)
-                    for e in scan
-                ]
+                found = [(e.name, None if e.is_dir() else e.stat().st_size if e.is_file() else 0) for e in scan]
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [(name, size) for name, size in found if name and not name.startswith((".", "__MACOSX"))]

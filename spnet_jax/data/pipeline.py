@@ -36,15 +36,9 @@ def training_batches(
 
     def batch(step: int) -> Batch:
         start = step * batch_size + host * share
-        images, labels = map(
-            np.stack, zip(*(crops[i] for i in range(start, start + share)), strict=True)
-        )
+        images, labels = map(np.stack, zip(*(crops[i] for i in range(start, start + share)), strict=True))
         # Measured on the augmented frames, the flow cannot disagree with them.
-        return Batch(
-            images,
-            labels,
-            np.stack([optical_flow(clip) for clip in images]) if images.ndim == 5 else None,
-        )
+        return Batch(images, labels, np.stack([optical_flow(clip) for clip in images]) if images.ndim == 5 else None)
 
     threads = config.train.workers or default_threads()
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)

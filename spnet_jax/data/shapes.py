@@ -13,9 +13,7 @@ SIZE = 128
 
 def open_shapes() -> Dataset:
     sizes = {"train": 2000, "val": 50, "test": 50}
-    splits = {
-        name: partial(_split, seed, count) for seed, (name, count) in enumerate(sizes.items())
-    }
+    splits = {name: partial(_split, seed, count) for seed, (name, count) in enumerate(sizes.items())}
     return Dataset(CLASSES, COLORS, splits, "shapes")
 
 

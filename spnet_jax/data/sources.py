@@ -29,9 +29,7 @@ def open_dataset(config: DataConfig) -> Dataset:
         return open_tfds(config).with_holdout(config.holdout, config.holdout_seed)
     layout = _layout(config)
     dataset = open_folder(config.root, layout, _labels(config, layout))
-    if (
-        config.name in _BENCHMARKS
-    ):  # a missing split of theirs is a fault, not a reason to make one up
+    if config.name in _BENCHMARKS:  # a missing split of theirs is a fault, not a reason to make one up
         return dataset
     return dataset.with_holdout(config.holdout, config.holdout_seed, layout.source_of)
 
@@ -53,24 +51,15 @@ def _layout(config: DataConfig) -> Layout:
         )
     for key, marker in (("images", "{id}"), ("masks", "{id}"), ("lists", "{split}")):
         if (pattern := getattr(config, key)) and (marker not in pattern or pattern.startswith("/")):
-            raise UserError(
-                f"data.{key} is '{pattern}'. Make it a path under data.root that contains {marker}."
-            )
+            raise UserError(f"data.{key} is '{pattern}'. Make it a path under data.root that contains {marker}.")
     layout = LAYOUTS.get(config.name, Layout("", ()))
     masks = (config.masks,) if config.masks else layout.masks
-    return replace(
-        layout,
-        images=config.images or layout.images,
-        masks=masks,
-        lists=config.lists or layout.lists,
-    )
+    return replace(layout, images=config.images or layout.images, masks=masks, lists=config.lists or layout.lists)
 
 
 def _labels(config: DataConfig, layout: Layout | None) -> LabelMap:
     if config.classes is not None:
         return user_labels(config.classes, config.ignore)
     if layout is None or layout.labels is None:
-        raise UserError(
-            "Set data.classes to the names in index order, such as data.classes=[background,crop,weed]."
-        )
+        raise UserError("Set data.classes to the names in index order, such as data.classes=[background,crop,weed].")
     return layout.labels(epath.Path(config.root or ""), config.ignore or ())

@@ -29,6 +29,6 @@ def read_list(path: epath.Path, ids: Container[str]) -> tuple[list[str], list[st
             listed.append(found)
         elif not entry.startswith("#"):
             faults.append(
-                f"{path}, line {number}, names {line.strip()!r}, which has no image. Restore the image, or remove the line."
+                f"{path}, line {number}, names {line.strip()!r}, which has no image. Restore it, or remove the line."
             )
     return listed, faults

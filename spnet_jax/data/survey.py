@@ -26,9 +26,7 @@ class Survey:
             "examples": self.examples,
             "class_pixels": dict(zip(self.classes, self.pixels[:-1].tolist(), strict=True)),
             "ignored_pixels": int(self.pixels[-1]),
-            "sizes": {
-                f"{width}x{height}": count for (height, width), count in self.sizes.most_common()
-            },
+            "sizes": {f"{width}x{height}": count for (height, width), count in self.sizes.most_common()},
             "faults": self.faults,
         }
 
@@ -39,10 +37,7 @@ def count_pixels(labels: np.ndarray, classes: int) -> np.ndarray:
 
 def class_frequencies(split: Split, classes: int) -> np.ndarray:
     """Each class's share of the labelled pixels, in up to 500 evenly spaced examples."""
-    pixels = sum(
-        map_ahead(lambda item: count_pixels(item.read().labels, classes), split.spread(500)),
-        np.zeros(1),
-    )
+    pixels = sum(map_ahead(lambda item: count_pixels(item.read().labels, classes), split.spread(500)), np.zeros(1))
     return pixels[:-1] / max(pixels[:-1].sum(), 1)
 
 
@@ -62,9 +57,7 @@ def survey(dataset: Dataset) -> Survey:
         split = index()
         found.examples[name] = len(split)
         found.faults += split.faults
-        results = tqdm(
-            map_ahead(look, split.items), total=len(split), desc=name, unit="image", disable=None
-        )
+        results = tqdm(map_ahead(look, split.items), total=len(split), desc=name, unit="image", disable=None)
         for item, result in zip(split.items, results, strict=True):
             if isinstance(result, str):
                 found.faults.append(result)

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 from etils import epath
+from google.protobuf.message import DecodeError
+from tensorflow_datasets.proto import tf_example_pb2
 
 from spnet_jax.config import DataConfig
 from spnet_jax.data.dataset import IGNORE, Dataset, Example, Item, Split
@@ -22,9 +24,7 @@ def open_tfds(config: DataConfig) -> Dataset:
     folder = _locate(str(config.root))
     builder = tfds.builder_from_directory(folder)
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
-        raise UserError(
-            f"{folder} is not in ArrayRecord files. Prepare it again with file_format='array_record'."
-        )
+        raise UserError(f"{folder} is not in ArrayRecord files. Prepare it again with file_format='array_record'.")
     metadata = folder / "metadata.json"
     ours = json.loads(metadata.read_text()) if metadata.exists() else {}
     ours = ours if "spnet_format" in ours else {}
@@ -40,25 +40,19 @@ def open_tfds(config: DataConfig) -> Dataset:
                 f"{folder} holds decoded labels. Leave out data.classes and data.ignore, or build it again."
             )
         classes = [(name, index) for index, name in enumerate(ours["classes"])]
-        labels = LabelMap(
-            classes, [IGNORE], origin=metadata, colors=[tuple(color) for color in ours["colors"]]
-        )
+        labels = LabelMap(classes, [IGNORE], origin=metadata, colors=[tuple(color) for color in ours["colors"]])
     elif config.classes:
         labels = user_labels(config.classes, config.ignore)
     elif cityscapes and (table := LAYOUTS["cityscapes"].labels):
         labels = table(folder, config.ignore or ())
     else:
-        raise UserError(
-            f"{folder} does not name its classes. Set data.classes, and data.ignore if it needs it."
-        )
+        raise UserError(f"{folder} does not name its classes. Set data.classes, and data.ignore if it needs it.")
 
     keys = _feature(builder, config.images, "images"), _feature(builder, config.masks, "masks")
     unlabelled = ("test",) if cityscapes else tuple(ours.get("unlabelled", ()))
     ours_for = {alias: name for name, aliases in SPLIT_NAMES.items() for alias in aliases}
     splits = {
-        ours_for.get(name, name): cache(
-            partial(_split, builder, name, keys, labels, ours.get("ids", {}).get(name))
-        )
+        ours_for.get(name, name): cache(partial(_split, builder, name, keys, labels, ours.get("ids", {}).get(name)))
         for name in builder.info.splits
         if name not in unlabelled
     }
@@ -66,27 +60,19 @@ def open_tfds(config: DataConfig) -> Dataset:
 
 
 def _locate(root: str) -> epath.Path:
-    found = [
-        os.path.dirname(name)
-        for name, _ in walk(root)
-        if os.path.basename(name) == "dataset_info.json"
-    ]
+    found = [os.path.dirname(name) for name, _ in walk(root) if os.path.basename(name) == "dataset_info.json"]
     finished = [folder for folder in found if "incomplete" not in os.path.basename(folder)]
     if not finished:
         raise UserError(
             f"{root} holds no finished TFDS dataset. Run `spnet data build` to its end, or correct data.root."
         )
     if len(finished) > 1:
-        raise UserError(
-            f"{root} holds several TFDS datasets: {first_few(finished)}. Set data.root to one of them."
-        )
+        raise UserError(f"{root} holds several TFDS datasets: {first_few(finished)}. Set data.root to one of them.")
     return epath.Path(root) / finished[0]
 
 
 def _feature(builder: Any, chosen: str | None, key: str) -> str:
-    images = {
-        name: f for name, f in builder.info.features.items() if isinstance(f, tfds.features.Image)
-    }
+    images = {name: f for name, f in builder.info.features.items() if isinstance(f, tfds.features.Image)}
     fitting = [name for name, f in images.items() if (f.shape[-1] == 1) == (key == "masks")]
     if chosen in images or (chosen is None and len(fitting) == 1):
         return chosen or fitting[0]
@@ -95,22 +81,16 @@ def _feature(builder: Any, chosen: str | None, key: str) -> str:
     )
 
 
-def _split(
-    builder: Any, name: str, keys: tuple[str, str], labels: LabelMap, ids: list[str] | None
-) -> Split:
+def _split(builder: Any, name: str, keys: tuple[str, str], labels: LabelMap, ids: list[str] | None) -> Split:
     # Our own decoders keep palette indices and check every value, which TFDS's do not.
-    source = builder.as_data_source(
-        name, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
-    )
+    source = builder.as_data_source(name, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
 
     def read(index: int) -> Example:
         where = f"example {index} of the {name} split in {builder.data_dir}"
         try:
-            features = source[index].features.feature
-        except (RuntimeError, ValueError, OSError) as error:
-            raise UserError(
-                f"Could not read {where}: {error}. Copy or build the dataset again."
-            ) from error
+            features = tf_example_pb2.Example.FromString(source[index]).features.feature
+        except (RuntimeError, ValueError, OSError, DecodeError) as error:
+            raise UserError(f"Could not read {where}: {error}. Copy or build the dataset again.") from error
         image, mask = (features[key].bytes_list.value[0] for key in keys)
         return labels.example(image, mask, f"The image of {where}", f"The mask of {where}")
 

@@ -16,7 +16,7 @@ TILE = 256  # results are summed in tiles of this side, so one compiled function
 
 
 class Taps(NamedTuple):
-    index: np.ndarray  # int32 (2, outputs)
+    pixel: np.ndarray  # int32 (2, outputs)
     weight: np.ndarray  # float32 (2, outputs)
 
 
@@ -24,9 +24,7 @@ class Span(NamedTuple):
     """One window along one axis."""
 
     source: Taps  # from the image to the window; the weights are zero in the padding
-    tiles: dict[
-        int, Taps
-    ]  # from the window to each tile that it touches, by the tile's first pixel
+    tiles: dict[int, Taps]  # from the window to each tile that it touches, by the tile's first pixel
 
 
 def scaled_size(size: tuple[int, ...], scale: float, protocol: EvalConfig) -> tuple[int, ...]:
@@ -46,16 +44,12 @@ def spans(size: int, scaled: int, window: int | None, block: range) -> list[Span
     for start in starts:
         coverage[max(start, 0) : start + window] += 1
 
-    tiles = {
-        first: _bilinear(scaled, size, np.arange(first, first + TILE)) for first in block[::TILE]
-    }
+    tiles = {first: _bilinear(scaled, size, np.arange(first, first + TILE)) for first in block[::TILE]}
     found = []
     for start in starts:
         touched = {}
         for first, (index, weight) in tiles.items():
-            share = np.where(
-                (index >= start) & (index < start + window), weight / coverage[index], 0
-            )
+            share = np.where((index >= start) & (index < start + window), weight / coverage[index], 0)
             if share.any():
                 touched[first] = Taps((index - start).clip(0, window - 1), share.astype(np.float32))
         if touched:
@@ -65,18 +59,15 @@ def spans(size: int, scaled: int, window: int | None, block: range) -> list[Span
 
 def cut(image: np.ndarray, rows: Taps, columns: Taps, fill: np.ndarray) -> np.ndarray:
     """One window of the resized and padded image (..., h, w, 3), in float32."""
-    left = columns.index.min()
-    image = image[..., left : columns.index.max() + 1, :]
-    lines = image.reshape(
-        *image.shape[:-2], -1
-    )  # channels folded in, so that NumPy runs long loops
+    left = columns.pixel.min()
+    image = image[..., left : columns.pixel.max() + 1, :]
+    lines = image.reshape(*image.shape[:-2], -1)  # channels folded in, so that NumPy runs long loops
     tall = sum(lines[..., index, :] * weight[:, None] for index, weight in zip(*rows, strict=True))
     window = sum(
-        np.take(tall, ((index - left)[:, None] * 3 + np.arange(3)).ravel(), axis=-1)
-        * weight.repeat(3)
+        np.take(tall, ((index - left)[:, None] * 3 + np.arange(3)).ravel(), axis=-1) * weight.repeat(3)
         for index, weight in zip(*columns, strict=True)
     )
-    pixels = np.reshape(window, (*image.shape[:-3], rows.index.shape[1], -1, 3))
+    pixels = np.reshape(window, (*image.shape[:-3], rows.pixel.shape[1], -1, 3))
     pixels[..., ~rows.weight.any(0), :, :] = fill
     pixels[..., ~columns.weight.any(0), :] = fill
     return pixels

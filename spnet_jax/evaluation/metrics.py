@@ -31,12 +31,8 @@ class Tally:
         self.counts.reshape(-1)[: len(pairs)] += pairs
 
         # Both maps get the unscored regions, so that the edges of those count for or against neither.
-        true_band, predicted_band = (
-            _band(np.where(scored, x, IGNORE)) & scored for x in (labels, prediction)
-        )
-        self.counts[-2] += np.bincount(
-            labels[true_band & predicted_band & (labels == prediction)], minlength=classes
-        )
+        true_band, predicted_band = (_band(np.where(scored, x, IGNORE)) & scored for x in (labels, prediction))
+        self.counts[-2] += np.bincount(labels[true_band & predicted_band & (labels == prediction)], minlength=classes)
         self.counts[-1] += np.bincount(labels[true_band], minlength=classes)
         self.counts[-1] += np.bincount(prediction[predicted_band], minlength=classes)
 
@@ -47,9 +43,7 @@ class Tally:
         boundary = _iou(self.counts[-2], self.counts[-1])
         return {
             "miou": _mean(iou),
-            "pixel_accuracy": float(100 * confusion.trace() / confusion.sum())
-            if confusion.any()
-            else None,
+            "pixel_accuracy": float(100 * confusion.trace() / confusion.sum()) if confusion.any() else None,
             "boundary_iou": _mean(boundary),
             "class_iou": dict(zip(self.classes, iou, strict=True)),
             "class_boundary_iou": dict(zip(self.classes, boundary, strict=True)),

@@ -43,7 +43,7 @@ class _Window(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.rows.source.index.shape[1], self.columns.source.index.shape[1]
+        return self.rows.source.pixel.shape[1], self.columns.source.pixel.shape[1]
 
 
 class Predictor:
@@ -86,15 +86,8 @@ class Predictor:
     def check(self, rgb: np.ndarray) -> np.ndarray:
         """The image as the model takes it. Raises if it cannot be predicted."""
         rgb = np.asarray(rgb)
-        if (
-            rgb.dtype != np.uint8
-            or rgb.ndim not in (3, 3 + self._video)
-            or rgb.shape[-1] != 3
-            or not rgb.size
-        ):
-            raise UserError(
-                f"Expected a uint8 RGB image of shape (height, width, 3), but got {rgb.dtype} {rgb.shape}."
-            )
+        if rgb.dtype != np.uint8 or rgb.ndim not in (3, 3 + self._video) or rgb.shape[-1] != 3 or not rgb.size:
+            raise UserError(f"Expected a uint8 RGB image of shape (height, width, 3), but got {rgb.dtype} {rgb.shape}.")
         largest = scaled_size(rgb.shape[-3:-1], max(self.protocol.scales), self.protocol)
         if self.protocol.window is None and math.prod(largest) > MAX_WHOLE_PIXELS:
             raise UserError(
@@ -103,16 +96,10 @@ class Predictor:
             )
         return np.stack([rgb] * 3) if self._video and rgb.ndim == 3 else rgb
 
-    def _assemble(
-        self, images: Iterable[np.ndarray], finish: Callable[[jax.Array], jax.Array]
-    ) -> Iterator[np.ndarray]:
+    def _assemble(self, images: Iterable[np.ndarray], finish: Callable[[jax.Array], jax.Array]) -> Iterator[np.ndarray]:
         result = None
-        for block in self._summed(
-            block for image in images for block in self._blocks(self.check(image))
-        ):
-            for (top, left), tile in jax.device_get(
-                {k: finish(t) for k, t in block.tiles.items()}
-            ).items():
+        for block in self._summed(block for image in images for block in self._blocks(self.check(image))):
+            for (top, left), tile in jax.device_get({k: finish(t) for k, t in block.tiles.items()}).items():
                 if result is None:
                     result = np.empty(block.image.shape[-3:-1] + tile.shape[2:], tile.dtype)
                 target = result[top : top + TILE, left : left + TILE]
@@ -130,10 +117,7 @@ class Predictor:
             # Every block runs the windows that touch it, so none is smaller than a window.
             affordable = math.isqrt(_BLOCK_BYTES // (4 * self._classes)) // TILE
             side = TILE * max(affordable, math.ceil((window or max(map(max, sizes))) / TILE))
-        ranges = [
-            [range(start, min(start + side, length)) for start in range(0, length, side)]
-            for length in size
-        ]
+        ranges = [[range(start, min(start + side, length)) for start in range(0, length, side)] for length in size]
         for block in itertools.product(*ranges):
             windows = [
                 (rows, columns)
@@ -153,9 +137,7 @@ class Predictor:
                 if len(running) > 1:  # or the queue would hold the probabilities of every window
                     jax.block_until_ready(running.popleft())
                 running.append(self._run(self._arrays, *parallel.shard(inputs, self._mesh)))
-                by_device = [
-                    {s.device: s.data for s in probs.addressable_shards} for probs in running[-1]
-                ]
+                by_device = [{s.device: s.data for s in probs.addressable_shards} for probs in running[-1]]
                 for window, probs in zip(
                     batch, [shards[d] for d in self._devices for shards in by_device], strict=False
                 ):
@@ -163,20 +145,15 @@ class Predictor:
             yield from group
 
     def _batches(self, group: list[_Block]) -> Iterator[list[_Window]]:
-        windows = sorted(
-            (_Window(block, *pair) for block in group for pair in block.windows),
-            key=lambda w: w.shape,
-        )
+        windows = sorted((_Window(block, *pair) for block in group for pair in block.windows), key=lambda w: w.shape)
         for shape, alike in itertools.groupby(windows, key=lambda w: w.shape):
-            while batch := list(itertools.islice(alike, self._batch_size(shape))):  # noqa: B031
+            while batch := list(itertools.islice(alike, self._batch_size(shape))):
                 yield batch
 
     def _batch_size(self, shape: tuple[int, int]) -> int:
         return len(self._devices) * min(max(2**20 // math.prod(shape), 1), self._most_windows)
 
-    def _cut(
-        self, batch: list[_Window]
-    ) -> tuple[list[_Window], tuple[np.ndarray, np.ndarray | None]]:
+    def _cut(self, batch: list[_Window]) -> tuple[list[_Window], tuple[np.ndarray, np.ndarray | None]]:
         """The batch with its pixels and flow, padded with copies to the one size that is compiled."""
         rgb = [cut(w.block.image, w.rows.source, w.columns.source, MEAN * 255) for w in batch]
         rgb += rgb[-1:] * (self._batch_size(batch[0].shape) - len(batch))
@@ -197,7 +174,5 @@ class Predictor:
 
 def _add(window: _Window, probs: jax.Array) -> None:
     tiles, probs = window.block.tiles, jax.device_put(probs, window.block.device)
-    for (top, rows), (left, columns) in itertools.product(
-        window.rows.tiles.items(), window.columns.tiles.items()
-    ):
+    for (top, rows), (left, columns) in itertools.product(window.rows.tiles.items(), window.columns.tiles.items()):
         tiles[top, left] = kernels.add_window(tiles.get((top, left)), probs, rows, columns)

@@ -33,10 +33,7 @@ def examples_for(config: Config, dataset: Dataset, name: str) -> Split:
 
 
 def score(
-    predictor: Predictor,
-    split: Split,
-    classes: tuple[str, ...],
-    between_images: Callable[[], None] = lambda: None,
+    predictor: Predictor, split: Split, classes: tuple[str, ...], between_images: Callable[[], None] = lambda: None
 ) -> Result:
     """Every host gets the whole result, and calls `between_images` equally often."""
     host, hosts = jax.process_index(), jax.process_count()
@@ -49,22 +46,14 @@ def score(
             yield example.image
 
     predictions = predictor.map(images())
-    with tqdm(
-        total=len(split),
-        desc="eval",
-        unit="image",
-        leave=False,
-        disable=None if host == 0 else True,
-    ) as bar:
+    with tqdm(total=len(split), desc="eval", unit="image", leave=False, disable=None if host == 0 else True) as bar:
         for first in range(0, len(split), hosts):
             between_images()
             if first + host < len(split):
                 prediction, labels = next(predictions), waiting.popleft()
                 tally.add(labels, prediction)
                 scored = np.count_nonzero(labels < len(classes))
-                accuracy[first + host] = (
-                    100 * np.count_nonzero(labels == prediction) / scored if scored else np.nan
-                )
+                accuracy[first + host] = 100 * np.count_nonzero(labels == prediction) / scored if scored else np.nan
             bar.update(min(hosts, len(split) - first))
     tally.counts = parallel.gather(tally.counts).sum(0)
     return Result(tally, parallel.gather(accuracy).sum(0))

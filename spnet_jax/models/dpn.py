@@ -22,17 +22,13 @@ class DPN(nnx.Module):
     With a video refiner, pass clips (n, t, h, w, 3) and their flow, and get the middle frames' logits.
     """
 
-    def __init__(
-        self, unary: Callable[[Array], Array], refiner: Refiner, *, sigmoid: bool = False
-    ) -> None:
+    def __init__(self, unary: Callable[[Array], Array], refiner: Refiner, *, sigmoid: bool = False) -> None:
         self.unary, self.refiner, self.sigmoid = unary, refiner, sigmoid
 
     def __call__(self, images: Array, flow: Array | None = None) -> Array:
         return self.training_logits(images, flow)[0]
 
-    def training_logits(
-        self, images: Array, flow: Array | None = None, stage: Stage = "joint"
-    ) -> list[Array]:
+    def training_logits(self, images: Array, flow: Array | None = None, stage: Stage = "joint") -> list[Array]:
         """What a stage's loss sees: `ln p`, then `ln p − b12`, then `ln p − b14`."""
         middle = (slice(None), images.shape[1] // 2) if flow is not None else ()
         if stage == "unary":
@@ -42,9 +38,7 @@ class DPN(nnx.Module):
         else:
             frames = self._log_probs(images.reshape(-1, *images.shape[2:]))
             log_probs = frames.reshape(*images.shape[:-1], -1)
-        logits = self.refiner.refine(
-            log_probs, to_colors(images), flow, with_context=stage != "triple"
-        )
+        logits = self.refiner.refine(log_probs, to_colors(images), flow, with_context=stage != "triple")
         return [logits[middle]]
 
     def _log_probs(self, images: Array) -> Array:

@@ -40,30 +40,19 @@ def create_model(
         options: Arguments for `DilatedResNet` and `SPNet`, or for `DilatedVGG`.
     """
     if name not in get_args(ModelName):
-        raise UserError(
-            f"There is no model '{name}'. Choose from {', '.join(get_args(ModelName))}."
-        )
+        raise UserError(f"There is no model '{name}'. Choose from {', '.join(get_args(ModelName))}.")
     if name == "dpn":
         unary = DilatedVGG(num_classes, dtype=dtype, rngs=rngs, **options)
         if pretrained is not None:
             load_imagenet_weights(unary.backbone, pretrained)
-        return DPN(
-            unary, Refiner(num_classes, dtype=dtype, rngs=rngs, **refiner or {}), sigmoid=True
-        )
+        return DPN(unary, Refiner(num_classes, dtype=dtype, rngs=rngs, **refiner or {}), sigmoid=True)
 
     head = {key: options.pop(key) for key in ("head", "mpms", "branches") if key in options}
     backbone = DilatedResNet(int(name.removeprefix("spnet")), dtype=dtype, rngs=rngs, **options)
     if pretrained is not None:
         load_imagenet_weights(backbone, pretrained)
         backbone.offset_neutral_gates()
-    model = SPNet(
-        backbone,
-        num_classes,
-        neutral_start=backbone.neutral_start,
-        axis_name=axis_name,
-        rngs=rngs,
-        **head,
-    )
+    model = SPNet(backbone, num_classes, neutral_start=backbone.neutral_start, axis_name=axis_name, rngs=rngs, **head)
     if refiner is None:
         return model
     return DPN(model, Refiner(num_classes, dtype=dtype, rngs=rngs, **refiner))

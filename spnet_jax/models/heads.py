@@ -41,10 +41,7 @@ class MixedPoolingHead(nnx.Module):
         half = channels // 2
         self.reduce = ConvNorm(channels, half, 1, rngs=rngs)
         self.mpms = Chain(
-            *[
-                MixedPoolingModule(half, branches=branches, neutral_start=neutral_start, rngs=rngs)
-                for _ in range(mpms)
-            ]
+            *[MixedPoolingModule(half, branches=branches, neutral_start=neutral_start, rngs=rngs) for _ in range(mpms)]
         )
         self.scorer = Scorer(half, channels // 4, num_classes, rngs=rngs)
 

@@ -12,6 +12,7 @@ from spnet_jax.nn import ConvNorm, SqueezeExcite, StripPoolingModule
 from spnet_jax.nn.arrays import Array, AxisName, feature_map
 from spnet_jax.nn.chain import Chain
 from spnet_jax.nn.conv import side_by_side
+from spnet_jax.nn.max_pooling import max_pool
 from spnet_jax.nn.norm import share_statistics
 
 Stem = Literal["deep", "plain"]
@@ -20,10 +21,7 @@ Gate = Literal["strip", "squeeze_excite"]
 Placement = Literal["none", "last_blocks", "last_stage", "both", "everywhere"]
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
-_GATES: dict[str, Callable[..., nnx.Module]] = {
-    "strip": StripPoolingModule,
-    "squeeze_excite": SqueezeExcite,
-}
+_GATES: dict[str, Callable[..., nnx.Module]] = {"strip": StripPoolingModule, "squeeze_excite": SqueezeExcite}
 
 
 class ResidualBlock(nnx.Module):
@@ -43,14 +41,8 @@ class ResidualBlock(nnx.Module):
         conv = partial(ConvNorm, rngs=rngs)
         self.channels = 4 * width if bottleneck else width
         first = [conv(c_in, width, 1)] if bottleneck else []
-        spatial = conv(
-            width if bottleneck else c_in, width, 3, stride=stride, dilation=dilations[0]
-        )
-        last = (
-            conv(width, self.channels, 1)
-            if bottleneck
-            else conv(width, width, 3, dilation=dilations[1])
-        )
+        spatial = conv(width if bottleneck else c_in, width, 3, stride=stride, dilation=dilations[0])
+        last = conv(width, self.channels, 1) if bottleneck else conv(width, width, 3, dilation=dilations[1])
         self.convs = nnx.List([*first, spatial, last])
         self.gate = gate
         reshapes = stride > 1 or c_in != self.channels
@@ -62,7 +54,7 @@ class ResidualBlock(nnx.Module):
         for conv in inner:
             y = relu(conv(y))
         if self.gate is not None:
-            y = self.gate(y)  # type: ignore[operator]
+            y = self.gate(y)
         if self.shortcut is None:
             return relu(last(y) + x)
         y, x = side_by_side((last, y), (self.shortcut, x))
@@ -90,9 +82,7 @@ class DilatedResNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         if depth not in _BLOCKS or output_stride not in (8, 16, 32):
-            raise ValueError(
-                f"Expected a depth in {tuple(_BLOCKS)} and an output stride of 8, 16 or 32."
-            )
+            raise ValueError(f"Expected a depth in {tuple(_BLOCKS)} and an output stride of 8, 16 or 32.")
         self.dtype, self.neutral_start, bottleneck = dtype, neutral_start, depth >= 50
         conv = partial(ConvNorm, rngs=rngs)
         if {"deep": True, "plain": False, None: bottleneck}[stem]:
@@ -112,9 +102,7 @@ class DilatedResNet(nnx.Module):
                     bottleneck=bottleneck,
                     stride=2 if index == 0 and stage > 0 and 4 << stage <= output_stride else 1,
                     dilations=_dilations(stage, index, output_stride, bottleneck),
-                    gate=_GATES[gate](inner, neutral_start=neutral_start, rngs=rngs)
-                    if gated
-                    else None,
+                    gate=_GATES[gate](inner, neutral_start=neutral_start, rngs=rngs) if gated else None,
                     rngs=rngs,
                 )
                 blocks.append(block)
@@ -125,10 +113,10 @@ class DilatedResNet(nnx.Module):
         share_statistics(self, axis_name)
 
     def __call__(self, images: Array) -> list[Array]:
-        x = feature_map(images, 3, self.dtype)
+        x: Array = feature_map(images, 3, self.dtype)
         for conv in self.stem:
             x = relu(conv(x))
-        x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = max_pool(x, 3)
         maps = []
         for stage in self.stages:
             x = stage(x)

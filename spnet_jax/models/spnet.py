@@ -42,12 +42,7 @@ class SPNet(nnx.Module):
             PyramidHead(last, num_classes, rngs=rngs)
             if head == "pyramid"
             else MixedPoolingHead(
-                last,
-                num_classes,
-                mpms=mpms,
-                branches=branches,
-                neutral_start=neutral_start,
-                rngs=rngs,
+                last, num_classes, mpms=mpms, branches=branches, neutral_start=neutral_start, rngs=rngs
             )
         )
         self.aux_head = Scorer(middle, middle // 4, num_classes, rngs=rngs)

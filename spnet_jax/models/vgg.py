@@ -8,39 +8,30 @@ from jax.typing import DTypeLike
 from spnet_jax.nn import Conv, upsample
 from spnet_jax.nn.arrays import Array, feature_map
 from spnet_jax.nn.chain import Chain
+from spnet_jax.nn.max_pooling import max_pool
 
 
 class ConvGroup(nnx.Module):
     """Convolutions with ReLU, given as (channels, size, dilation), then perhaps 2×2 max pooling."""
 
-    def __init__(
-        self, c_in: int, layers: list[tuple[int, int, int]], pool: bool, *, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, c_in: int, layers: list[tuple[int, int, int]], pool: bool, *, rngs: nnx.Rngs) -> None:
         init = nnx.initializers.he_uniform()  # there is no batch norm to restore the scale
         self.convs, self.pool = nnx.List[Conv](), pool
         for c_out, size, dilation in layers:
-            self.convs.append(
-                Conv(c_in, c_out, size, dilation=dilation, bias=True, init=init, rngs=rngs)
-            )
+            self.convs.append(Conv(c_in, c_out, size, dilation=dilation, bias=True, init=init, rngs=rngs))
             c_in = c_out
 
     def __call__(self, x: Array) -> Array:
         for conv in self.convs:
             x = relu(conv(x))
-        return nnx.max_pool(x, (2, 2), (2, 2)) if self.pool else x
+        return max_pool(x, 2) if self.pool else x
 
 
 class DilatedVGG(nnx.Module):
     """Normalised NHWC images in, b11 before its sigmoid out, at the same size."""
 
     def __init__(
-        self,
-        num_classes: int,
-        *,
-        width: int = 64,
-        fc_width: int = 4096,
-        dtype: DTypeLike | None = None,
-        rngs: nnx.Rngs,
+        self, num_classes: int, *, width: int = 64, fc_width: int = 4096, dtype: DTypeLike | None = None, rngs: nnx.Rngs
     ) -> None:
         self.dtype = dtype
         self.backbone = Chain(
@@ -49,9 +40,7 @@ class DilatedVGG(nnx.Module):
             ConvGroup(2 * width, [(4 * width, 3, 1)] * 3, pool=True, rngs=rngs),
             ConvGroup(4 * width, [(8 * width, 3, 1)] * 3, pool=False, rngs=rngs),
             ConvGroup(8 * width, [(8 * width, 3, 2)] * 3, pool=False, rngs=rngs),  # b8
-            ConvGroup(
-                8 * width, [(fc_width, 7, 4), (fc_width, 1, 1)], pool=False, rngs=rngs
-            ),  # b9, b10
+            ConvGroup(8 * width, [(fc_width, 7, 4), (fc_width, 1, 1)], pool=False, rngs=rngs),  # b9, b10
         )
         self.classifier = Conv(fc_width, num_classes, 1, bias=True, rngs=rngs)
 

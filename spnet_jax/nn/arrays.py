@@ -1,11 +1,14 @@
 """What the layers expect of their inputs, and how exactly they multiply them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 Array = jax.Array | np.ndarray
+Size = Any  # an int, or a symbol under jax.export
 AxisName = str | tuple[str, ...] | None
 
 

@@ -11,7 +11,7 @@ class Chain(nnx.Sequential):
     remat: bool
 
     def __init__(self, *layers: nnx.Module) -> None:
-        super().__init__(*layers)  # type: ignore[arg-type]
+        super().__init__(*layers)
         self.remat = False
 
     def __call__(self, x: Array) -> Array:  # type: ignore[override]

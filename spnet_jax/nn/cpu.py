@@ -17,9 +17,7 @@ Convolution = Callable[[Array, Array], Array]
 _HEIGHT, _WIDTH = 1, 2
 
 
-def convolution(
-    native: Convolution, stride: int, dilation: int, custom_gradients: bool
-) -> Convolution:
+def convolution(native: Convolution, stride: int, dilation: int, custom_gradients: bool) -> Convolution:
     """A function equal to `native`, built from matrix products where they are faster."""
 
     def forward(x: Array, kernel: Array) -> Array:
@@ -27,9 +25,7 @@ def convolution(
         if x.dtype != jnp.bfloat16 or stride > 1 or kw * c_in < 32 * kh:
             return native(x, kernel)
         matrix = kernel.transpose(1, 2, 0, 3).reshape(kw * c_in, kh * c_out)
-        return _collect(
-            _product(_spread(x, _WIDTH, kw, dilation), matrix), _HEIGHT, kh, dilation
-        ).astype(x.dtype)
+        return _collect(_product(_spread(x, _WIDTH, kw, dilation), matrix), _HEIGHT, kh, dilation).astype(x.dtype)
 
     def backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
         x, kernel = saved
@@ -76,19 +72,13 @@ def _spread(x: Array, axis: int, taps: int, dilation: int) -> Array:
 
 def _collect(x: Array, axis: int, taps: int, dilation: int) -> Array:
     """(n, h, w, taps · c) → (n, h, w, c)"""
-    parts = [
-        _shifted(part, axis, tap, taps, dilation) for tap, part in enumerate(jnp.split(x, taps, -1))
-    ]
+    parts = [_shifted(part, axis, tap, taps, dilation) for tap, part in enumerate(jnp.split(x, taps, -1))]
     return sum(parts[1:], parts[0])
 
 
 def _patches(x: Array, kh: int, kw: int, dilation: int, stride: int) -> Array:
-    rows = jnp.concatenate(
-        [_shifted(x, 2, tap, kw, dilation)[:, :, ::stride] for tap in range(kw)], -1
-    )
-    return jnp.concatenate(
-        [_shifted(rows, 1, tap, kh, dilation)[:, ::stride] for tap in range(kh)], -1
-    )
+    rows = jnp.concatenate([_shifted(x, 2, tap, kw, dilation)[:, :, ::stride] for tap in range(kw)], -1)
+    return jnp.concatenate([_shifted(rows, 1, tap, kh, dilation)[:, ::stride] for tap in range(kh)], -1)
 
 
 def _transposed(x: Array) -> Array:
@@ -97,7 +87,5 @@ def _transposed(x: Array) -> Array:
 
 
 def _product(a: Array, b: Array) -> Array:
-    rows = jnp.dot(
-        a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]), preferred_element_type=jnp.float32
-    )
+    rows = jnp.dot(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]), preferred_element_type=jnp.float32)
     return rows.reshape(*a.shape[:-1], b.shape[-1])

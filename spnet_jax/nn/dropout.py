@@ -21,9 +21,7 @@ class ChannelDropout(nnx.Dropout):
         first = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name) * batch
 
         def draw(example: Array) -> Array:
-            return jax.random.bernoulli(
-                jax.random.fold_in(key, example), 1 - self.rate, (channels,)
-            )
+            return jax.random.bernoulli(jax.random.fold_in(key, example), 1 - self.rate, (channels,))
 
         keep = jax.vmap(draw)(first + jnp.arange(batch))
         return (x * (keep / (1 - self.rate))[:, None, None]).astype(x.dtype)

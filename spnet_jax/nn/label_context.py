@@ -15,14 +15,10 @@ class LabelContext(nnx.Module):
     middle map, with a little noise so that the components can part.
     """
 
-    def __init__(
-        self, num_classes: int, components: int = 5, frames: int = 1, *, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, num_classes: int, components: int = 5, frames: int = 1, *, rngs: nnx.Rngs) -> None:
         self.channels = frames * num_classes
         noise = nnx.initializers.variance_scaling(1e-4, "fan_in", "uniform")
-        self.conv = Conv(
-            self.channels, num_classes * components, 9, bias=True, init=noise, rngs=rngs
-        )
+        self.conv = Conv(self.channels, num_classes * components, 9, bias=True, init=noise, rngs=rngs)
         identity = jnp.eye(self.channels, num_classes, -(frames // 2) * num_classes)
         self.conv.kernel[...] = self.conv.kernel[...].at[4, 4].add(identity.repeat(components, 1))
 

@@ -1,6 +1,6 @@
 """The mixed pooling module (Hou et al., 2020, section 3.3)."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from flax import nnx
@@ -71,19 +71,15 @@ class MixedPoolingModule(nnx.Module):
         self.channels, self.dtype, width = channels, dtype, max(channels // 4, 1)
         kinds = {"short_range": ShortRange, "long_range": LongRange}
         self.names = tuple(kinds) if branches == "both" else (branches,)
-        self.branches = nnx.Dict(
-            {name: kinds[name](channels, width, rngs=rngs) for name in self.names}
-        )
-        self.fuse = ConvNorm(
-            len(self.names) * width, channels, 1, zero_scale=neutral_start, rngs=rngs
-        )
+        self.branches = nnx.Dict({name: kinds[name](channels, width, rngs=rngs) for name in self.names})
+        self.fuse = ConvNorm(len(self.names) * width, channels, 1, zero_scale=neutral_start, rngs=rngs)
         share_statistics(self, axis_name)
 
     def feature_maps(self, x: Array) -> dict[str, Array]:
         """The `output`, each branch's result, and the long-range branch's `rows` and `columns`."""
         x = feature_map(x, self.channels, self.dtype)
         # The branches advance in step, so that their batch norms share three collectives.
-        branches = [self.branches[name] for name in self.names]
+        branches: list[Any] = [self.branches[name] for name in self.names]
         reduced = side_by_side(*[(branch.reduce, x) for branch in branches])
         pooled = [branch.pool(relu(y)) for branch, y in zip(branches, reduced, strict=True)]
         convolved = iter(side_by_side(*[pair for pairs in pooled for pair in pairs]))
@@ -91,7 +87,7 @@ class MixedPoolingModule(nnx.Module):
         merged = [(b.blend, relu(b.merge(*ys))) for b, ys in zip(branches, parts, strict=True)]
         results = [relu(y) for y in side_by_side(*merged)]
 
-        maps = dict(zip(self.names, results, strict=True))
+        maps: dict[str, Array] = dict(zip(self.names, results, strict=True))
         if "long_range" in maps:
             maps["rows"], maps["columns"] = parts[-1]
         return maps | {"output": relu(x + self.fuse(jnp.concatenate(results, -1)))}

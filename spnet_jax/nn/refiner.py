@@ -47,14 +47,7 @@ class Refiner(nnx.Module):
     def __call__(self, logits: Array, colors: Array, flow: Array | None = None) -> Array:
         return self.refine(jax.nn.log_softmax(logits.astype(jnp.float32)), colors, flow)
 
-    def refine(
-        self,
-        log_probs: Array,
-        colors: Array,
-        flow: Array | None = None,
-        *,
-        with_context: bool = True,
-    ) -> Array:
+    def refine(self, log_probs: Array, colors: Array, flow: Array | None = None, *, with_context: bool = True) -> Array:
         """`ln p − b14`, or `ln p − b12` without the context. The unary p need not sum to one."""
         if self.video != (flow is not None):
             raise ValueError("Pass the flow to a refiner built with video=True, and only to one.")

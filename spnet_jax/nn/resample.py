@@ -1,15 +1,16 @@
 """Bilinear resizing and adaptive pooling, as a product with one small matrix for each axis."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from spnet_jax.nn.arrays import Array, precision_of
+from spnet_jax.nn.arrays import Array, Size, precision_of
 
 
-def bilinear_matrix(old: int, new: int, align_corners: bool = True) -> Float[Array, "new old"]:
+def bilinear_matrix(old: Size, new: Size, align_corners: bool = True) -> Float[Array, "new old"]:
     # Output i reads input numerator / denominator. Integers keep that exact at any size.
     i = jnp.arange(new)[:, None]
     if align_corners:
@@ -20,29 +21,30 @@ def bilinear_matrix(old: int, new: int, align_corners: bool = True) -> Float[Arr
     return jnp.maximum(0, 1 - jnp.abs(numerator - jnp.arange(old) * denominator) / denominator)
 
 
-def _pooling_matrix(old: int, new: int) -> Float[Array, "new old"]:
+def _pooling_matrix(old: Size, new: Size) -> Float[Array, "new old"]:
     i, j = jnp.arange(new)[:, None], jnp.arange(old)
     start, stop = i * old // new, -(-(i + 1) * old // new)
     return ((start <= j) & (j < stop)) / (stop - start)
 
 
-def _resample(x: Array, size: tuple[int, ...], matrix: Callable[[int, int], Array]) -> Array:
-    for axis, product in ((-3, "ih,...hwc->...iwc"), (-2, "jw,...hwc->...hjc")):
-        old, new = x.shape[axis], size[axis + 3]
-        if old != new:
-            x = jnp.einsum(product, matrix(old, new).astype(x.dtype), x, precision=precision_of(x))
-    return x
+def _resample(x: Array, new: Size, axis: int, matrix: Callable[[Size, Size], Array]) -> Array:
+    """As a batch of products, whose result needs no transposing."""
+    before, old, after = x.shape[:axis], x.shape[axis], x.shape[axis:][1:]
+    if old == new:
+        return x
+    matrices = jnp.broadcast_to(matrix(old, new).astype(x.dtype), (math.prod(before), new, old))
+    y = jnp.matmul(matrices, x.reshape(matrices.shape[0], old, -1), precision=precision_of(x))
+    return y.reshape(*before, new, *after)
 
 
 def upsample(
-    x: Float[Array, "*n h w c"], size: tuple[int, ...], align_corners: bool = True
+    x: Float[Array, "*n h w c"], size: tuple[Size, ...], align_corners: bool = True
 ) -> Float[Array, "*n new_h new_w c"]:
     """Bilinear. With aligned corners, output i reads input `i · (in − 1) / (out − 1)`."""
-    return _resample(x, size, partial(bilinear_matrix, align_corners=align_corners))
+    matrix = partial(bilinear_matrix, align_corners=align_corners)
+    return _resample(_resample(x, size[1], -2, matrix), size[0], -3, matrix)
 
 
-def adaptive_pool(
-    x: Float[Array, "*n h w c"], bins: tuple[int, ...]
-) -> Float[Array, "*n bins_h bins_w c"]:
+def adaptive_pool(x: Float[Array, "*n h w c"], bins: tuple[Size, ...]) -> Float[Array, "*n bins_h bins_w c"]:
     """Bin i of n is the mean from `floor(i · size / n)` to `ceil((i + 1) · size / n)`."""
-    return _resample(x, bins, _pooling_matrix)
+    return _resample(_resample(x, bins[0], -3, _pooling_matrix), bins[1], -2, _pooling_matrix)

@@ -20,11 +20,7 @@ _TILE = 128
 
 
 def triple_penalty(
-    probs: Array,
-    colors: Array,
-    color_weight: ArrayLike,
-    position_weight: ArrayLike,
-    window: int = 50,
+    probs: Array, colors: Array, color_weight: ArrayLike, position_weight: ArrayLike, window: int = 50
 ) -> Float[Array, "n h w classes"]:
     """The penalty for NHWC probabilities and NHWC colours in [0, 1]."""
     probs, colors = feature_map(probs, dtype=jnp.float32), feature_map(colors, 3, jnp.float32) - 0.5
@@ -44,12 +40,7 @@ def video_triple_penalty(
     probs, colors = jnp.asarray(probs, jnp.float32), jnp.asarray(colors, jnp.float32) - 0.5
     sums = _window_sums(probs, colors, color_weight, position_weight, window)
     total = sum(
-        _distance(
-            [follow_flow(s, flow, t) for s in sums],
-            colors,
-            color_weight,
-            position_weight * (t / 3) ** 2,
-        )
+        _distance([follow_flow(s, flow, t) for s in sums], colors, color_weight, position_weight * (t / 3) ** 2)
         for t in (-1, 0, 1)
     )
     return probs * total / (3 * window**2)
@@ -79,9 +70,7 @@ def _window_sums(
 ) -> list[Array]:
     """Σ p, Σ p · I for each colour, and the weighted sum of Σ p · ‖I‖² and Σ p · ‖(j − z) / m‖²."""
     if probs.shape[:-1] != colors.shape[:-1]:
-        raise ValueError(
-            f"Expected NHWC maps of one size, but got {probs.shape} and {colors.shape}."
-        )
+        raise ValueError(f"Expected NHWC maps of one size, but got {probs.shape} and {colors.shape}.")
     box = np.ones(window, np.float32)
     squares = (((np.arange(window) - window // 2) / window) ** 2).astype(np.float32)
 
@@ -101,9 +90,7 @@ def _window_sums(
     ]
 
 
-def _distance(
-    sums: list[Array], colors: Array, color_weight: ArrayLike, time_term: ArrayLike
-) -> Array:
+def _distance(sums: list[Array], colors: Array, color_weight: ArrayLike, time_term: ArrayLike) -> Array:
     mass, *by_color, rest = sums
     cross = sum(colors[..., i, None] * by_color[i] for i in range(3))
     own = jnp.square(colors).sum(-1, keepdims=True)

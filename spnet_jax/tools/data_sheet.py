@@ -16,7 +16,8 @@ _EXAMPLES, _BARS = 5, 60
 
 def draw_sheet(survey: Survey, colors: Sequence[Color], config: Config) -> bytes:
     figure = Figure(figsize=(15, 12), layout="constrained")
-    pictures, chart = figure.subfigures(2, 1, height_ratios=(2.4, 1))
+    layout = figure.add_gridspec(2, 1, height_ratios=(2.4, 1))
+    pictures, chart = map(figure.add_subfigure, (layout[0], layout[1]))
     grid, random = pictures.subplots(3, _EXAMPLES), np.random.default_rng(config.seed)
     for axes in grid.flat:
         axes.set_axis_off()
@@ -26,25 +27,13 @@ def draw_sheet(survey: Survey, colors: Sequence[Color], config: Config) -> bytes
         column[0].imshow(shrink(example.image, 400))
         for axes, (image, labels) in zip(column[1:], (example, crop), strict=True):
             axes.imshow(overlay(shrink(image, 400), shrink(labels, 400), colors))
-        for axes, title in zip(
-            column, (literal(item.id), "labels (white is ignored)", "a training crop"), strict=True
-        ):
+        for axes, title in zip(column, (literal(item.id), "labels (white is ignored)", "a training crop"), strict=True):
             axes.set_title(title, fontsize=10)
 
     order = np.argsort(-survey.pixels[:-1], kind="stable")[:_BARS]
     axes, shares = chart.subplots(), 100 * survey.pixels[order] / survey.pixels.sum()
-    axes.bar(
-        range(len(order)),
-        shares,
-        color=np.array(colors)[order] / 255,
-        edgecolor="grey",
-        log=shares.any(),
-    )
-    axes.set_xticks(
-        range(len(order)), [literal(survey.classes[i], 20) for i in order], rotation=45, ha="right"
-    )
+    axes.bar(range(len(order)), shares, color=np.array(colors)[order] / 255, edgecolor="grey", log=shares.any())
+    axes.set_xticks(range(len(order)), [literal(survey.classes[i], 20) for i in order], rotation=45, ha="right")
     axes.set_ylabel("% of all pixels")
-    axes.set_title(
-        "Class frequencies" + f" (the {_BARS} most frequent)" * (len(survey.classes) > _BARS)
-    )
+    axes.set_title("Class frequencies" + f" (the {_BARS} most frequent)" * (len(survey.classes) > _BARS))
     return to_png(figure)

@@ -21,19 +21,13 @@ def export_safetensors(model: Any, info: Info, folder: epath.Path) -> None:
     write_whole(folder / EXPORT_WEIGHTS, safetensors.numpy.save(weights))
 
 
-def export_stablehlo(
-    model: Any, info: Info, path: epath.Path, size: Sequence[int] | None = None
-) -> None:
+def export_stablehlo(model: Any, info: Info, path: epath.Path, size: Sequence[int] | None = None) -> None:
     """A serialised `jax.export.Exported` of `model(images)`, with the config beside it."""
     if size is None and isinstance(model, DPN):  # the triple penalty's tiles depend on the size
         size = (info.config.eval.window or info.config.train.crop_size,) * 2
     batch, *sides = jax.export.symbolic_shape("batch, height, width")
     sides = list(size or sides)
-    shapes = (
-        [(batch, 3, *sides, 3), (batch, 3, 2, *sides, 2)]
-        if takes_clips(model)
-        else [(batch, *sides, 3)]
-    )
+    shapes = [(batch, 3, *sides, 3), (batch, 3, 2, *sides, 2)] if takes_clips(model) else [(batch, *sides, 3)]
     inputs = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     exported = jax.export.export(jax.jit(model.__call__), platforms=("cpu", "cuda", "tpu"))(*inputs)
     _describe(info, path.with_name(path.name + ".json"))
@@ -41,6 +35,4 @@ def export_stablehlo(
 
 
 def _describe(info: Info, path: epath.Path) -> None:
-    write_whole(
-        path, info.model_dump_json(indent=1, exclude={"checksums", "data_fingerprint"}).encode()
-    )
+    write_whole(path, info.model_dump_json(indent=1, exclude={"checksums", "data_fingerprint"}).encode())

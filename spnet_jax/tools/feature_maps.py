@@ -30,7 +30,8 @@ class _Spy(nnx.Module):
     """Stands in for a module and keeps its input."""
 
     def __init__(self, inner: Any) -> None:
-        self.inner, self.seen = inner, nnx.data(None)
+        self.inner = inner
+        self.seen: Any = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         self.seen = x
@@ -43,15 +44,11 @@ def feature_maps(model: nnx.Module, rgb: np.ndarray, *, gate: bool) -> dict[str,
 
     @nnx.jit
     def look(network: Any) -> dict[str, jax.Array]:
-        spied = nnx.recursive_map(
-            lambda _, node: _Spy(node) if type(node) in kinds else node, network
-        )
+        spied = nnx.recursive_map(lambda _, node: _Spy(node) if type(node) in kinds else node, network)
         spied(normalize(rgb[None]))
         last = {type(spy.inner): spy for _, spy in nnx.iter_modules(spied) if isinstance(spy, _Spy)}
         if missing := [kind.__name__ for kind in kinds if kind not in last]:
-            raise UserError(
-                f"This model has no {missing[0]} to draw. Inspect a run whose model has one."
-            )
+            raise UserError(f"This model has no {missing[0]} to draw. Inspect a run whose model has one.")
         maps = (mpm := last[MixedPoolingModule]).inner.feature_maps(mpm.seen)
         if gate:
             maps["gate"] = (spm := last[StripPoolingModule]).inner.gate(spm.seen)
@@ -63,10 +60,7 @@ def feature_maps(model: nnx.Module, rgb: np.ndarray, *, gate: bool) -> dict[str,
 
 def draw_feature_maps(model: Any, rgb: np.ndarray, *, gate: bool = False) -> bytes:
     small = shrink(rgb, model.protocol.base_size or 2048)
-    maps, prediction = (
-        feature_maps(model, small, gate=gate),
-        shrink(Predictor(model)(rgb), max(small.shape)),
-    )
+    maps, prediction = (feature_maps(model, small, gate=gate), shrink(Predictor(model)(rgb), max(small.shape)))
     panels = {"Image": small} | {_TITLES[name]: maps[name] for name in _TITLES if name in maps}
     panels["Prediction"] = colorize(prediction, model.colors)
 
@@ -86,7 +80,5 @@ def draw_feature_maps(model: Any, rgb: np.ndarray, *, gate: bool = False) -> byt
         ncols=12,
         frameon=False,
     )
-    figure.suptitle(
-        "Each feature map shows its most varied channel, from low (purple) to high (yellow)"
-    )
+    figure.suptitle("Each feature map shows its most varied channel, from low (purple) to high (yellow)")
     return to_png(figure)

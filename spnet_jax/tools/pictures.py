@@ -24,9 +24,7 @@ def shrink(pixels: np.ndarray, long_side: int) -> np.ndarray:
     """Label maps (h, w) are sampled, and images are averaged."""
     factor = min(long_side / max(pixels.shape[:2]), 1)
     size = [max(round(side * factor), 1) for side in pixels.shape[1::-1]]
-    return cv2.resize(
-        pixels, size, interpolation=cv2.INTER_NEAREST_EXACT if pixels.ndim == 2 else cv2.INTER_AREA
-    )
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_NEAREST_EXACT if pixels.ndim == 2 else cv2.INTER_AREA)
 
 
 def literal(text: str, limit: int = 32) -> str:

@@ -27,12 +27,7 @@ class _Input(NamedTuple):
 
 
 def predict_files(
-    model: Any,
-    inputs: Sequence[str],
-    output: str,
-    *,
-    overlays: bool = False,
-    cityscapes_ids: bool = False,
+    model: Any, inputs: Sequence[str], output: str, *, overlays: bool = False, cityscapes_ids: bool = False
 ) -> tuple[int, list[str]]:
     """Returns how many predictions were written, and a message for each input that was not."""
     folder, predictor = absolute(output), Predictor(model)
@@ -54,9 +49,7 @@ def predict_files(
             return image
         try:
             if takes_clips(model):
-                before, after = (
-                    image if isinstance(frame := decode(i), str) else frame for i in around[index]
-                )
+                before, after = (image if isinstance(frame := decode(i), str) else frame for i in around[index])
                 image = stack_frames([before, image, after], "it")
             return predictor.check(image)
         except UserError as error:
@@ -65,9 +58,7 @@ def predict_files(
     waiting: deque[tuple[_Input, np.ndarray]] = deque()
 
     def images() -> Iterator[np.ndarray]:
-        results = tqdm(
-            map_ahead(read, range(len(files))), total=len(files), unit="image", disable=None
-        )
+        results = tqdm(map_ahead(read, range(len(files))), total=len(files), unit="image", disable=None)
         for file, image in zip(files, results, strict=True):
             if isinstance(image, str):
                 faults.append(image)
@@ -80,31 +71,20 @@ def predict_files(
         png = encode_png(ids[labels]) if ids is not None else _label_png(labels, model.colors)
         write_whole(folder / f"{file.name}.png", png)
         if overlays:
-            write_whole(
-                folder / "overlays" / f"{file.name}.png",
-                encode_png(overlay(image, labels, model.colors)),
-            )
+            write_whole(folder / "overlays" / f"{file.name}.png", encode_png(overlay(image, labels, model.colors)))
         return 1
 
-    return sum(
-        map_ahead(write, ((labels, *waiting.popleft()) for labels in predictor.map(images())))
-    ), faults
+    return sum(map_ahead(write, ((labels, *waiting.popleft()) for labels in predictor.map(images())))), faults
 
 
 def _label_png(labels: np.ndarray, colors: Any) -> bytes:
-    return (
-        encode_png(labels.astype(np.uint8), np.array(colors))
-        if len(colors) <= 256
-        else encode_png(labels)
-    )
+    return encode_png(labels.astype(np.uint8), np.array(colors)) if len(colors) <= 256 else encode_png(labels)
 
 
 def _cityscapes_ids(classes: tuple[str, ...]) -> np.ndarray:
     rows = benchmark_rows("cityscapes")
     if classes != tuple(row["name"] for row in rows):
-        raise UserError(
-            "This run was not trained on Cityscapes' 19 classes. Leave out --cityscapes-ids."
-        )
+        raise UserError("This run was not trained on Cityscapes' 19 classes. Leave out --cityscapes-ids.")
     return np.array([row["value"] for row in rows], np.uint8)
 
 
@@ -114,11 +94,7 @@ def _collect(inputs: Sequence[str], output: epath.Path) -> tuple[list[_Input], l
     faults = [] if inputs else ["No INPUT was given. Name an image or a folder."]
     for given in map(absolute, inputs):
         if given.is_dir():
-            names = sorted(
-                name
-                for name, _ in walk(str(given))
-                if name.lower().rpartition(".")[2] in EXTENSIONS
-            )
+            names = sorted(name for name, _ in walk(str(given)) if name.lower().rpartition(".")[2] in EXTENSIONS)
             if output != given and output.is_relative_to(given):  # earlier results are not inputs
                 names = [name for name in names if not (given / name).is_relative_to(output)]
             faults += [] if names else [f"{given} holds no images ({', '.join(EXTENSIONS)})."]

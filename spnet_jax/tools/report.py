@@ -27,12 +27,7 @@ def percent(value: float | None) -> str:
 
 
 def render_report(
-    info: Info,
-    scores: dict[str, Any],
-    result: Result,
-    history: list[Row],
-    split: Split,
-    predictor: Predictor,
+    info: Info, scores: dict[str, Any], result: Result, history: list[Row], split: Split, predictor: Predictor
 ) -> str:
     ranked = np.argsort(result.image_accuracy)[: np.isfinite(result.image_accuracy).sum()].tolist()
     worst = ranked[: min(_SHOWN, len(ranked) // 2)]
@@ -42,15 +37,9 @@ def render_report(
         image, labels = split[index]
         maps = [colorize(shrink(x, 480), info.colors) for x in (labels, predictor(image))]
         photo = io.BytesIO()
-        Image.fromarray(shrink(image[1] if image.ndim == 4 else image, 480)).save(
-            photo, "JPEG", quality=85
-        )
+        Image.fromarray(shrink(image[1] if image.ndim == 4 else image, 480)).save(photo, "JPEG", quality=85)
         pictures = [_url(photo.getvalue(), "jpeg"), *(_url(encode_png(x)) for x in maps)]
-        return {
-            "name": split.items[index].id,
-            "accuracy": result.image_accuracy[index],
-            "pictures": pictures,
-        }
+        return {"name": split.items[index].id, "accuracy": result.image_accuracy[index], "pictures": pictures}
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters["percent"] = percent
@@ -70,8 +59,7 @@ def _draw_confusion(confusion: np.ndarray, classes: tuple[str, ...]) -> bytes:
     figure = Figure(figsize=(9, 7.5), layout="constrained")
     axes = figure.add_subplot(xlabel="Predicted class", ylabel="Labelled class")
     figure.colorbar(
-        axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100)),
-        label="% of the labelled class's pixels",
+        axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100)), label="% of the labelled class's pixels"
     )
     if len(classes) <= _NAMED_CLASSES:
         names = [literal(name, 20) for name in classes]
@@ -79,15 +67,7 @@ def _draw_confusion(confusion: np.ndarray, classes: tuple[str, ...]) -> bytes:
         axes.set_yticks(range(len(names)), names)
         for row, column in np.argwhere(shares >= 1):
             color = "white" if shares[row, column] > 40 else "black"
-            axes.text(
-                column,
-                row,
-                f"{shares[row, column]:.0f}",
-                ha="center",
-                va="center",
-                color=color,
-                fontsize=8,
-            )
+            axes.text(column, row, f"{shares[row, column]:.0f}", ha="center", va="center", color=color, fontsize=8)
     return to_png(figure)
 
 

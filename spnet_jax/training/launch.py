@@ -21,11 +21,11 @@ from spnet_jax.runs import build_model
 from spnet_jax.snapshot import Info, Snapshot
 from spnet_jax.stopping import StopSignal
 from spnet_jax.training.lock import sole_trainer
+from spnet_jax.training.loop import Trainer
 from spnet_jax.training.plan import plan
 from spnet_jax.training.recorder import Recorder
 from spnet_jax.training.resume import resume_point
 from spnet_jax.training.start import class_weights, initial_weights
-from spnet_jax.training.loop import Trainer
 
 _logger = logging.getLogger(__name__)
 
@@ -45,30 +45,16 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
     phases, classes = plan(config.train, len(split)), len(dataset.classes)
     skeleton = nnx.eval_shape(lambda: build_model(config, classes)) if model is None else model
     if config.train.stages and not isinstance(skeleton, DPN):
-        raise UserError(
-            "train.stages needs a DPN. Wrap the model in one, or set train.stages=null."
-        )
+        raise UserError("train.stages needs a DPN. Wrap the model in one, or set train.stages=null.")
     fingerprint = dataset.split("train").fingerprint()
-    info = Info(
-        step=0,
-        config=config,
-        classes=dataset.classes,
-        colors=dataset.colors,
-        data_fingerprint=fingerprint,
-    )
+    info = Info(step=0, config=config, classes=dataset.classes, colors=dataset.colors, data_fingerprint=fingerprint)
 
     with ExitStack() as stack:
-        confirm = (
-            stack.enter_context(sole_trainer(absolute(config.run_dir)))
-            if parallel.is_leader()
-            else None
-        )
+        confirm = stack.enter_context(sole_trainer(absolute(config.run_dir))) if parallel.is_leader() else None
         parallel.gather(np.zeros(1))  # no host reads the folder before it is ours
         snapshot = resume_point(Checkpoints(config.run_dir), info)
         done = snapshot.info.step if snapshot else 0
-        validated = bool(
-            parallel.gather(np.array([done in scores_of(read_history(config.run_dir))]))[0, 0]
-        )
+        validated = bool(parallel.gather(np.array([done in scores_of(read_history(config.run_dir))]))[0, 0])
         if done == phases[-1].stop and validated:
             _logger.info("The run in %s has already finished its %d steps.", config.run_dir, done)
             return
@@ -80,9 +66,7 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
         weights = class_weights(config, split, classes)
         snapshot = snapshot or Snapshot(info, initial_weights(config, dataset.classes, model))
         stop = stack.enter_context(StopSignal())
-        recorder = (
-            stack.enter_context(closing(Recorder(config, done, confirm))) if confirm else None
-        )
+        recorder = stack.enter_context(closing(Recorder(config, done, confirm))) if confirm else None
         trainer = Trainer(skeleton, info, phases, mesh, weights, validation, recorder, stop)
         trainer.restore(snapshot)
         del snapshot
@@ -90,13 +74,10 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
 
 
 def _mesh_for(config: TrainConfig) -> Mesh:
-    mesh = parallel.make_mesh(
-        group_size=config.batch_norm if isinstance(config.batch_norm, int) else None
-    )
+    mesh = parallel.make_mesh(group_size=config.batch_norm if isinstance(config.batch_norm, int) else None)
     if config.batch_size % (multiple := mesh.size * config.accumulate):
-        parts = (
-            f"{mesh.size} devices"
-            + f" × {config.accumulate} micro-batches (train.accumulate)" * (config.accumulate > 1)
+        parts = f"{mesh.size} devices" + f" × {config.accumulate} micro-batches (train.accumulate)" * (
+            config.accumulate > 1
         )
         raise UserError(
             f"train.batch_size={config.batch_size} does not divide by {parts}. Make it a multiple of {multiple}."

@@ -30,9 +30,7 @@ class MetricsLog:
         write_whole(epath.Path(self._folder / FILE_NAME), "".join(map(_line, rows)).encode())
         self._rows = (self._folder / FILE_NAME).open("a", buffering=1)
         self._events = RecordWriter(str(self._folder / _EVENTS))
-        self._events.write(
-            Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-        )
+        self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         for row in rows:
             self._write_event(row)
 
@@ -58,17 +56,9 @@ class MetricsLog:
 
     def _write_event(self, row: Row) -> None:
         group = "train" if "loss" in row else "val"
-        scalars = {
-            key: value for key, value in row.items() if isinstance(value, float) and key != "time"
-        }
-        summary = Summary(
-            value=[
-                Summary.Value(tag=f"{group}/{key}", simple_value=x) for key, x in scalars.items()
-            ]
-        )
-        self._events.write(
-            Event(wall_time=row["time"], step=row["step"], summary=summary).SerializeToString()
-        )
+        scalars = {key: value for key, value in row.items() if isinstance(value, float) and key != "time"}
+        summary = Summary(value=[Summary.Value(tag=f"{group}/{key}", simple_value=x) for key, x in scalars.items()])
+        self._events.write(Event(wall_time=row["time"], step=row["step"], summary=summary).SerializeToString())
         self._events.flush()
 
 

@@ -49,23 +49,15 @@ class Trainer:
         # Copies, because the step takes over its buffers and these may be a caller's.
         weights = jax.tree.map(np.array, dict(snapshot.weights))
         average = (
-            jax.tree.map(np.array, dict(snapshot.average or weights))
-            if self.info.config.train.average_decay
-            else {}
+            jax.tree.map(np.array, dict(snapshot.average or weights)) if self.info.config.train.average_decay else {}
         )
-        self.state = parallel.replicate(
-            TrainState(weights, average, (), np.int32(self.done), np.int32(0)), self.mesh
-        )
+        self.state = parallel.replicate(TrainState(weights, average, (), np.int32(self.done), np.int32(0)), self.mesh)
         if self.done:
             self._set_optimizer(self._last_phase(), snapshot.optimizer)
 
     def run(self, split: Split, validated: bool) -> None:
         bar = tqdm(
-            total=self.phases[-1].stop,
-            initial=self.done,
-            unit="step",
-            smoothing=0.1,
-            disable=not self.recorder or None,
+            total=self.phases[-1].stop, initial=self.done, unit="step", smoothing=0.1, disable=not self.recorder or None
         )
         hosts = jax.process_index(), jax.process_count()
         try:
@@ -82,7 +74,7 @@ class Trainer:
             _logger.info("Stopped and saved at step %d. The same command resumes.", self.done)
             raise
 
-    def _run_phase(self, phase: Phase, batches: Iterator[Batch], bar: tqdm) -> None:  # type: ignore[type-arg]
+    def _run_phase(self, phase: Phase, batches: Iterator[Batch], bar: tqdm) -> None:
         config, settings = self.info.config, self.info.config.train
         if self.done == phase.start:
             self._set_optimizer(phase)
@@ -114,9 +106,7 @@ class Trainer:
         params = {name: self.state.weights[name] for name in trained_names(self.skeleton, phase)}
         shapes = jax.eval_shape(make_optimizer(self.info.config.train, phase).init, params)
         state = (
-            restore_optimizer(shapes, stored)
-            if stored
-            else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+            restore_optimizer(shapes, stored) if stored else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         )
         self.state = self.state._replace(optimizer=parallel.replicate(state, self.mesh))
 
@@ -125,9 +115,7 @@ class Trainer:
 
     def _validation_is_due(self) -> bool:
         every = self.info.config.train.eval_every
-        return self.done == self._last_phase().stop or (
-            every is not None and self.done % every == 0
-        )
+        return self.done == self._last_phase().stop or (every is not None and self.done % every == 0)
 
     def _require_finite(self) -> None:
         if step := int(self.state.diverged_at):
@@ -136,17 +124,11 @@ class Trainer:
     def _save(self) -> None:
         self._require_finite()
         if self.recorder and self.saved < self.done:
-            self.recorder.save(
-                self.state.to_snapshot(self.info.model_copy(update={"step": self.done}))
-            )
+            self.recorder.save(self.state.to_snapshot(self.info.model_copy(update={"step": self.done})))
         self.saved = self.done
 
     def _validate(self) -> None:
-        model = bind(
-            self.skeleton,
-            parallel.local_copy(self.state.average or self.state.weights),
-            jax.random.key(0),
-        )
+        model = bind(self.skeleton, parallel.local_copy(self.state.average or self.state.weights), jax.random.key(0))
         predictor = Predictor(model, **dict(self.info.config.eval))
         scores = score(predictor, self.validation, self.info.classes, self.stop.check).scores()
         row = self._record({key: scores[key] for key in ("miou", "pixel_accuracy", "boundary_iou")})
@@ -159,9 +141,7 @@ class Trainer:
             row["boundary_iou"] or 0,
         )
 
-    def _log_step(
-        self, phase: Phase, metrics: dict[str, jax.Array], speed: float, bar: tqdm
-    ) -> None:  # type: ignore[type-arg]
+    def _log_step(self, phase: Phase, metrics: dict[str, jax.Array], speed: float, bar: tqdm) -> None:
         rate = learning_rate(self.info.config.train, phase, self.done - 1 - phase.start, np)
         values = jax.device_get(metrics) | {"learning_rate": rate, "images_per_second": speed}
         loss = self._record({key: float(value) for key, value in values.items()})["loss"]
@@ -169,11 +149,7 @@ class Trainer:
         if bar.disable:  # in a job's log file, a line now and then serves better than a bar
             left = (self.phases[-1].stop - self.done) * self.info.config.train.batch_size / speed
             _logger.info(
-                "Step %d: loss %.3f, %.1f images/s, %s left",
-                self.done,
-                loss,
-                speed,
-                tqdm.format_interval(left),
+                "Step %d: loss %.3f, %.1f images/s, %s left", self.done, loss, speed, tqdm.format_interval(left)
             )
 
     def _record(self, values: Row) -> Row:

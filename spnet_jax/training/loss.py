@@ -10,9 +10,7 @@ from spnet_jax.nn.resample import bilinear_matrix
 _BAND_ELEMENTS = 2**21  # full-size logits alive at a time, for each image
 
 
-def pixel_weights(
-    labels: Integer[Array, "*n"], class_weights: Float[Array, " classes"]
-) -> Float[Array, "*n"]:
+def pixel_weights(labels: Integer[Array, "*n"], class_weights: Float[Array, " classes"]) -> Float[Array, "*n"]:
     """Each pixel's class weight, and zero where the label is no class."""
     return jnp.asarray(class_weights).at[labels.astype(jnp.int32)].get(mode="fill", fill_value=0)
 
@@ -29,9 +27,7 @@ def cross_entropy_sum(
     return _upsampled(logits, labels, weights)
 
 
-def _loss_and_gradient(
-    logits: Array, labels: Array, weights: Array, axis: int
-) -> tuple[Array, Array]:
+def _loss_and_gradient(logits: Array, labels: Array, weights: Array, axis: int) -> tuple[Array, Array]:
     chosen = labels == jax.lax.broadcasted_iota(jnp.int32, logits.shape, axis % logits.ndim)
     shifted = logits - jax.lax.stop_gradient(logits.max(axis, keepdims=True))
     exponentials = jnp.exp(shifted)
@@ -51,17 +47,13 @@ def _in_bands(logits: Array, labels: Array, weights: Array) -> tuple[Array, Arra
         return x.reshape(n, bands, rows, 1, width).swapaxes(0, 1)
 
     across, exact = bilinear_matrix(w, width), jax.lax.Precision.HIGHEST
-    down = jnp.pad(bilinear_matrix(h, height), ((0, bands * rows - height), (0, 0))).reshape(
-        bands, rows, h
-    )
+    down = jnp.pad(bilinear_matrix(h, height), ((0, bands * rows - height), (0, 0))).reshape(bands, rows, h)
     # Columns go last, so that the sums over classes run on whole rows of pixels.
     tall = jnp.einsum("brh,nhwc->bnrcw", down, logits, precision=exact)
 
     def band(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         narrow, labels, weights = inputs
-        loss, gradient = _loss_and_gradient(
-            jnp.dot(narrow, across.T, precision=exact), labels, weights, axis=2
-        )
+        loss, gradient = _loss_and_gradient(jnp.dot(narrow, across.T, precision=exact), labels, weights, axis=2)
         return loss, jnp.dot(gradient, across, precision=exact)
 
     losses, gradients = jax.lax.map(band, (tall, split(labels), split(weights)))

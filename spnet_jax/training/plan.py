@@ -17,12 +17,7 @@ class Phase(NamedTuple):
     rate: float = 1.0
 
     def trains(self, weight: str) -> bool:
-        prefixes = {
-            "unary": "unary.",
-            "triple": "refiner.triple.",
-            "context": "refiner.context.",
-            "joint": "",
-        }
+        prefixes = {"unary": "unary.", "triple": "refiner.triple.", "context": "refiner.context.", "joint": ""}
         return weight.startswith(prefixes[self.stage])
 
 

@@ -19,9 +19,7 @@ _HEADER = b"# The resolved config of this run, written by spnet-jax.\n"
 def write_config(config: Config) -> None:
     path = absolute(config.run_dir) / "config.yaml"
     if path.exists() and not path.read_bytes().startswith(_HEADER):
-        raise UserError(
-            f"{path} was not written by a run, and would be overwritten. Choose another run_dir."
-        )
+        raise UserError(f"{path} was not written by a run, and would be overwritten. Choose another run_dir.")
     write_whole(path, _HEADER + to_yaml(config).encode())
 
 

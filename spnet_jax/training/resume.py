@@ -25,23 +25,15 @@ def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
         )
     if snapshot is None:
         return None
-    stored, remedy = (
-        snapshot.info,
-        "choose a new run_dir (model.init_from starts it from this run's weights)",
-    )
+    stored, remedy = (snapshot.info, "choose a new run_dir (model.init_from starts it from this run's weights)")
     old, new = _settings(stored.config), _settings(wanted.config)
     if changed := [
-        f"{key} was {old.get(key)} and is now {new.get(key)}"
-        for key in old | new
-        if old.get(key) != new.get(key)
+        f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
     ]:
         raise UserError(
             f"{wanted.config.run_dir} holds a run with other settings: {'; '.join(changed)}. Restore them, or {remedy}."
         )
-    if stored.classes != wanted.classes or stored.data_fingerprint not in (
-        None,
-        wanted.data_fingerprint,
-    ):
+    if stored.classes != wanted.classes or stored.data_fingerprint not in (None, wanted.data_fingerprint):
         raise UserError(
             f"The data in data.root ({wanted.config.data.root}) has changed since {wanted.config.run_dir} "
             f"began: its classes, files or labels differ. Restore it, or {remedy}."
@@ -51,8 +43,4 @@ def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
 
 def _settings(config: Config) -> dict[str, object]:
     settings = flatten(config.model_dump(mode="json"), "the config")
-    return {
-        key: value
-        for key, value in settings
-        if key not in HARMLESS and key.partition(".")[0] not in HARMLESS
-    }
+    return {key: value for key, value in settings if key not in HARMLESS and key.partition(".")[0] not in HARMLESS}

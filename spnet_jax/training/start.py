@@ -17,9 +17,7 @@ from spnet_jax.weights import Weights, assign, variables_of, weights_of
 def initial_weights(config: Config, classes: tuple[str, ...], model: nnx.Module | None) -> Weights:
     source = config.model.init_from
     if model is None:
-        model = build_model(
-            config, len(classes), pretrained=None if source else config.model.pretrained
-        )
+        model = build_model(config, len(classes), pretrained=None if source else config.model.pretrained)
     else:
         model = nnx.clone(model)
     if source:
@@ -33,13 +31,9 @@ def _inherit(model: nnx.Module, classes: tuple[str, ...], source: str) -> None:
     stored = {name.removeprefix("unary."): array for name, array in snapshot.weights.items()}
     refiner = {name: v for name, v in variables_of(model).items() if name.startswith("refiner.")}
     variables = variables_of(unary_of(model)) | refiner
-    fresh = (
-        set() if refiner and any(name.startswith("refiner.") for name in stored) else {"refiner"}
-    )
+    fresh = set() if refiner and any(name.startswith("refiner.") for name in stored) else {"refiner"}
     if snapshot.info.classes != classes:
-        logging.getLogger(__name__).info(
-            "%s has other classes, so the classifiers start afresh.", source
-        )
+        logging.getLogger(__name__).info("%s has other classes, so the classifiers start afresh.", source)
         fresh |= {"refiner", "classifier"}
     assign(
         {name: v for name, v in variables.items() if fresh.isdisjoint(name.split("."))},
@@ -53,7 +47,5 @@ def class_weights(config: Config, split: Split, classes: int) -> np.ndarray:
     if setting == "balanced":
         return (1 / np.log(1.02 + class_frequencies(split, classes))).astype(np.float32)
     if setting is not None and len(setting) != classes:
-        raise UserError(
-            f"train.class_weights has {len(setting)} values. Give one for each of the {classes} classes."
-        )
+        raise UserError(f"train.class_weights has {len(setting)} values. Give one for each of the {classes} classes.")
     return np.array(setting or [1] * classes, np.float32)

@@ -18,21 +18,19 @@ class TrainState(NamedTuple):
 
     def to_snapshot(self, info: Info) -> Snapshot:
         """A copy on the host, since the next step reuses the devices' buffers."""
-        parts = jax.device_get([self.weights, self.average, _by_name(self.optimizer)])
+        optimizer = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self.optimizer)}
+        parts = jax.device_get([self.weights, self.average, optimizer])
         return Snapshot(info, *jax.tree.map(lambda x: x if x.flags.owndata else np.array(x), parts))
 
 
 def restore_optimizer(fresh: Any, stored: Weights) -> Any:
-    return jax.tree.unflatten(jax.tree.structure(fresh), [stored[name] for name in _by_name(fresh)])
+    return jax.tree.map_with_path(lambda path, _: stored[_name(path)], fresh)
 
 
-def _by_name(optimizer: Any) -> dict[str, Any]:
-    """Such as `mu.head.reduce.conv.kernel`. Places in optax's chains stay out of the stored names."""
-    return {
-        jax.tree_util.keystr(
-            tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey)),
-            simple=True,
-            separator=".",
-        ): leaf
-        for path, leaf in jax.tree.leaves_with_path(optimizer)
-    }
+def _name(path: tuple[Any, ...]) -> str:
+    """Such as `mu.head.reduce.conv.kernel`, or `count`, on which all of optax's counters agree.
+
+    Places in optax's chains stay out of the stored names.
+    """
+    named = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+    return jax.tree_util.keystr(named, simple=True, separator=".")

@@ -15,6 +15,7 @@ from spnet_jax.data.pipeline import Batch
 from spnet_jax.models import DPN, normalize
 from spnet_jax.models.dpn import unary_of
 from spnet_jax.nn import ChannelDropout
+from spnet_jax.nn.arrays import Array
 from spnet_jax.parallel import AXES, GROUP, MEMBER, SPLIT, WHOLE
 from spnet_jax.training.loss import cross_entropy_sum, pixel_weights
 from spnet_jax.training.optimizer import make_optimizer
@@ -26,40 +27,23 @@ Step = Callable[[TrainState, Batch], tuple[TrainState, dict[str, jax.Array]]]
 
 
 def trained_names(skeleton: nnx.Module, phase: Phase) -> list[str]:
-    return [
-        name
-        for name, v in variables_of(skeleton).items()
-        if isinstance(v, nnx.Param) and phase.trains(name)
-    ]
+    return [name for name, v in variables_of(skeleton).items() if isinstance(v, nnx.Param) and phase.trains(name)]
 
 
-def make_step(
-    skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh
-) -> Step:
+def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh) -> Step:
     """The step gives its state's buffers to the next state."""
     settings, trained = config.train, trained_names(skeleton, phase)
-    optimizer, skeleton = (
-        make_optimizer(settings, phase),
-        _in_training_mode(skeleton, config, phase),
-    )
+    optimizer, skeleton = (make_optimizer(settings, phase), _in_training_mode(skeleton, config, phase))
 
-    def local_loss(
-        params: Weights, others: Weights, batch: Batch, key: jax.Array, total: jax.Array
-    ) -> Any:
+    def local_loss(params: Weights, others: Weights, batch: Batch, key: jax.Array, total: jax.Array) -> Any:
         """This device's part of the global batch's loss, so that the parts' gradients add up."""
         model = bind(skeleton, {**others, **params}, key)
         _part_foreign_dropout(model)
         weights = pixel_weights(batch.labels, class_weights)
-        main, *auxiliary = (
-            cross_entropy_sum(x, batch.labels, weights) / total
-            for x in _logits(model, batch, phase)
-        )
-        losses = {"loss": main + settings.aux_weight * sum(auxiliary), "main_loss": main}
+        main, *auxiliary = (cross_entropy_sum(x, batch.labels, weights) / total for x in _logits(model, batch, phase))
+        losses: dict[str, Any] = {"loss": main + settings.aux_weight * sum(auxiliary), "main_loss": main}
         losses |= {"aux_loss": sum(auxiliary)} if auxiliary else {}
-        return losses["loss"], (
-            losses,
-            {name: w for name, w in weights_of(model).items() if name in others},
-        )
+        return losses["loss"], (losses, {name: w for name, w in weights_of(model).items() if name in others})
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         params = {name: state.weights[name] for name in trained}
@@ -69,28 +53,19 @@ def make_step(
         key = jax.random.fold_in(jax.random.key(config.seed), state.step)
 
         def gradients(others: Weights, batch: Batch, key: jax.Array) -> Any:
-            grads, (losses, others) = jax.grad(local_loss, has_aux=True)(
-                params, others, batch, key, total
-            )
+            grads, (losses, others) = jax.grad(local_loss, has_aux=True)(params, others, batch, key, total)
             return others, (grads, losses)
 
         others, sums = _accumulate(gradients, others, batch, key, settings.accumulate)
         grads, metrics = jax.lax.psum(sums, AXES)
-        if (
-            mesh.shape[GROUP] > 1
-        ):  # each group has seen other batches; a weight that none changed stays exact
-            others = {
-                n: state.weights[n] + jax.lax.pmean(w - state.weights[n], GROUP)
-                for n, w in others.items()
-            }
+        if mesh.shape[GROUP] > 1:  # each group has seen other batches; a weight that none changed stays exact
+            others = {n: state.weights[n] + jax.lax.pmean(w - state.weights[n], GROUP) for n, w in others.items()}
 
         updates, optimizer_state = optimizer.update(grads, state.optimizer, params)
-        weights = {**others, **optax.apply_updates(params, updates)}  # type: ignore[dict-item]
+        weights = {**others, **optax.apply_updates(params, updates)}
         # Early on, the average forgets faster, so that it is not held back by the initial weights.
         decay = jnp.minimum(settings.average_decay or 0, (1 + state.step) / (10 + state.step))
-        average = {
-            name: old + (1 - decay) * (weights[name] - old) for name, old in state.average.items()
-        }
+        average = {name: old + (1 - decay) * (weights[name] - old) for name, old in state.average.items()}
 
         metrics["grad_norm"] = optax.tree.norm(grads)
         healthy = jnp.isfinite(metrics["loss"] + metrics["grad_norm"]) | (state.diverged_at > 0)
@@ -98,9 +73,7 @@ def make_step(
         return TrainState(weights, average, optimizer_state, state.step + 1, diverged_at), metrics
 
     # With check_vma off, nothing is summed across devices but what is written above.
-    mapped = jax.shard_map(
-        step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE, check_vma=False
-    )
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE, check_vma=False)
     options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
     return jax.jit(mapped, donate_argnums=0, compiler_options=options)
 
@@ -111,9 +84,7 @@ def _in_training_mode(skeleton: nnx.Module, config: Config, phase: Phase) -> nnx
     model.set_attributes(custom_gradients=True, remat=config.train.remat, raise_if_not_found=False)
     model.set_attributes(ChannelDropout, axis_name=AXES, raise_if_not_found=False)
     frozen = config.train.batch_norm == "frozen"
-    model.set_attributes(
-        nnx.BatchNorm, axis_name=MEMBER, use_running_average=frozen, raise_if_not_found=False
-    )
+    model.set_attributes(nnx.BatchNorm, axis_name=MEMBER, use_running_average=frozen, raise_if_not_found=False)
     if not phase.trains("unary."):
         unary_of(model).eval()
     return model
@@ -123,21 +94,17 @@ def _part_foreign_dropout(model: nnx.Module) -> None:
     """Ours draws for each example. Flax's, in a user's model, would repeat its mask on every device."""
     for _, module in nnx.iter_modules(model):
         if type(module) is nnx.Dropout and module.rngs is not None:
-            module.rngs.key[...] = jax.random.fold_in(
-                module.rngs.key[...], jax.lax.axis_index(AXES)
-            )
+            module.rngs.key[...] = jax.random.fold_in(module.rngs.key[...], jax.lax.axis_index(AXES))
 
 
-def _logits(model: Any, batch: Batch, phase: Phase) -> list[jax.Array]:
+def _logits(model: Any, batch: Batch, phase: Phase) -> list[Array]:
     images = normalize(batch.images)
     if isinstance(model, DPN):
         return model.training_logits(images, batch.flow, phase.stage)
     return model.training_logits(images) if hasattr(model, "training_logits") else [model(images)]
 
 
-def _accumulate(
-    function: Callable[..., Any], carry: Any, batch: Batch, key: jax.Array, count: int
-) -> Any:
+def _accumulate(function: Callable[..., Any], carry: Any, batch: Batch, key: jax.Array, count: int) -> Any:
     """Threads `carry` through `count` micro-batches and adds up the results."""
     if count == 1:
         return function(carry, batch, key)
@@ -149,6 +116,4 @@ def _accumulate(
     # Micro-batch k is every count-th example, which is the same set on any number of devices.
     micro = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
     shapes = jax.eval_shape(function, carry, jax.tree.map(lambda x: x[0], micro), key)[1]
-    return jax.lax.scan(
-        add, (carry, optax.tree.zeros_like(shapes)), (micro, jax.random.split(key, count))
-    )[0]
+    return jax.lax.scan(add, (carry, optax.tree.zeros_like(shapes)), (micro, jax.random.split(key, count)))[0]
