@@ -17,10 +17,8 @@ from spnet_jax.data.sources import open_dataset
 from spnet_jax.evaluation.scoring import score
 from spnet_jax.runs import build_model
 from spnet_jax.runtime import keep_freed_memory
-from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase
-from spnet_jax.training.state import TrainState
-from spnet_jax.training.step import make_step, trained_names
+from spnet_jax.training.step import first_state, make_step
 from spnet_jax.weights import bind, weights_of
 
 
@@ -42,9 +40,8 @@ def _prepare(setting):
 
 def train_step(setting):
     (config, model), phase, mesh = _prepare(setting), Phase("joint", 0, 10**6), parallel.make_mesh()
-    weights, (images, labels) = weights_of(model), setting.batch()
-    optimizer = make_optimizer(config.train, phase).init({name: weights[name] for name in trained_names(model, phase)})
-    state = parallel.replicate(TrainState(weights, {}, optimizer, np.int32(0), np.int32(0)), mesh)
+    state = parallel.replicate(first_state(model, config, phase, weights_of(model)), mesh)
+    images, labels = setting.batch()
     step = make_step(model, config, phase, np.ones(cases.CLASSES, np.float32), mesh)
 
     def work():

@@ -42,10 +42,10 @@ def build_model(config: Config, num_classes: int, *, pretrained: str | None = No
 
 def open_snapshot(folder: PathLike, checkpoint: Which = "latest") -> Snapshot:
     """The weights to predict with, from a run or a safetensors export."""
-    if (absolute(folder) / EXPORT_WEIGHTS).exists():
-        return _open_export(folder)
     checkpoints = Checkpoints(folder)
     if not (steps := checkpoints.steps()):
+        if (absolute(folder) / EXPORT_WEIGHTS).exists():
+            return _open_export(folder)
         raise UserError(
             f"There is no checkpoint in {folder}. Give the run_dir of a run that has saved one "
             "(see `spnet train`), or the folder of a safetensors export."

@@ -15,8 +15,7 @@ from spnet_jax.evaluation.kernels import window_function
 from spnet_jax.runs import build_model
 from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase, plan
-from spnet_jax.training.state import TrainState
-from spnet_jax.training.step import make_step, trained_names
+from spnet_jax.training.step import first_state, make_step, trained_names
 from spnet_jax.weights import host_weights_of, variables_of
 from tests.support import TINY, noise, randomize, relative_error
 
@@ -44,17 +43,10 @@ def compiled(devices, *overrides):
     return config, mesh, make_step(model(), config, PHASE, np.arange(1, 6, dtype=np.float32), mesh)
 
 
-def first_state(config, skeleton, weights):
-    optimizer = make_optimizer(config.train, PHASE).init(
-        {name: weights[name] for name in trained_names(skeleton, PHASE)}
-    )
-    return TrainState(weights, {}, optimizer, np.int32(0), np.int32(0))
-
-
 def train(devices, *overrides, batches=None):
     config, mesh, step = compiled(devices, *overrides)
     state, losses = (
-        parallel.replicate(first_state(config, model(), jax.tree.map(np.array, host_weights_of(model()))), mesh),
+        parallel.replicate(first_state(model(), config, PHASE, host_weights_of(model())), mesh),
         [],
     )
     for one in batches or [batch(0), batch(1)]:
@@ -143,7 +135,7 @@ def test_lowering_for_accelerators(platform):
     config, mesh = (load_config(*TINY, *SGD, "precision=bfloat16", "model.width=32"), parallel.make_mesh())
     skeleton = nnx.eval_shape(lambda: build_model(config, 5))
     weights = {name: v.get_value() for name, v in variables_of(skeleton).items()}
-    state = jax.eval_shape(lambda w: first_state(config, skeleton, w), weights)
+    state = jax.eval_shape(lambda w: first_state(skeleton, config, PHASE, w), weights)
     step = make_step(skeleton, config, PHASE, np.ones(5, np.float32), mesh)
     training = step.trace(state, batch()).lower(lowering_platforms=(platform,)).as_text()
 

@@ -193,12 +193,12 @@ def test_the_full_size_dpn_takes_a_step(tmp_path):
 
     from spnet_jax.data.pipeline import Batch
     from spnet_jax.runs import build_model
-    from spnet_jax.training.step import make_step
-    from tests.test_step import PHASE, first_state
+    from spnet_jax.training.step import first_state, make_step
+    from tests.test_step import PHASE
 
     config, mesh = spnet_jax.load_config("voc/dpn"), parallel.make_mesh(jax.devices()[:1])
     model, random = (build_model(config, 21, pretrained=config.model.pretrained), np.random.default_rng(0))
     batch = Batch(random.integers(0, 256, (1, 512, 512, 3), np.uint8), random.integers(0, 21, (1, 512, 512), np.uint16))
-    state = first_state(config, model, host_weights_of(model))
+    state = first_state(model, config, PHASE, host_weights_of(model))
     state, metrics = make_step(model, config, PHASE, np.ones(21, np.float32), mesh)(state, batch)
     assert 2 < metrics["loss"] < 6 and state.diverged_at == 0 and state.weights["refiner.triple.color_weight"] != 0

@@ -1,4 +1,4 @@
-# DPN at a quarter of the width, from scratch: all four stages in about ten minutes on two cores.
+# DPN at a quarter of the width, from scratch: all four stages in about five minutes on two cores.
 model:
   name: dpn
   width: 16
@@ -7,10 +7,12 @@ model:
     stride: 2
 data:
   name: camvid
+augment:
+  scale: [0.75, 1.5]
 train:
-  steps: 2000
+  steps: 1600
   batch_size: 4
-  crop_size: 192
+  crop_size: 160
   optimizer: adamw
   learning_rate: 5e-4
   head_rate: 4

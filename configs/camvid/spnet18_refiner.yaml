@@ -5,9 +5,12 @@ model:
   refiner:
     stride: 2
 train:
-  steps: 300
+  steps: 240
+  average_decay: null
   penalty_rate: 2500
   warmup_steps: 10
   stages:
     triple: {share: 1}
     context: {share: 2}
+eval:
+  flip: false

@@ -1,6 +1,7 @@
 """IoU, pixel accuracy and boundary IoU, from counts that add up over images and hosts."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ class Tally:
     """64-bit pixel counts. `counts` is all that hosts need to add up."""
 
     def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = classes
-        # The confusion matrix, then the boundary bands' intersection and their two areas.
+        self.classes, self._lock = classes, threading.Lock()
+        # The confusion matrix, then the boundary bands' intersection and the sum of their areas.
         self.counts = np.zeros((len(classes) + 2, len(classes)), np.int64)
 
     @property
@@ -26,15 +27,16 @@ class Tally:
         return self.counts[:-2]
 
     def add(self, labels: np.ndarray, prediction: np.ndarray) -> None:
+        """Threads may call this at once."""
         classes, scored = len(self.classes), labels != IGNORE
         pairs = np.bincount(labels[scored].astype(np.int32) * classes + prediction[scored])
-        self.counts.reshape(-1)[: len(pairs)] += pairs
-
         # Both maps get the unscored regions, so that the edges of those count for or against neither.
         true_band, predicted_band = (_band(np.where(scored, x, IGNORE)) & scored for x in (labels, prediction))
-        self.counts[-2] += np.bincount(labels[true_band & predicted_band & (labels == prediction)], minlength=classes)
-        self.counts[-1] += np.bincount(labels[true_band], minlength=classes)
-        self.counts[-1] += np.bincount(prediction[predicted_band], minlength=classes)
+        both = np.bincount(labels[true_band & predicted_band & (labels == prediction)], minlength=classes)
+        areas = np.bincount(np.concatenate([labels[true_band], prediction[predicted_band]]), minlength=classes)
+        with self._lock:
+            self.counts.reshape(-1)[: len(pairs)] += pairs
+            self.counts[-2:] += both, areas
 
     def scores(self) -> dict[str, Any]:
         """In percent. A class in neither labels nor predictions has None, and is left out of the means."""

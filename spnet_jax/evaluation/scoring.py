@@ -45,15 +45,19 @@ def score(
             waiting.append(example.labels)
             yield example.image
 
-    predictions = predictor.map(images())
+    def count(pair: tuple[np.ndarray, np.ndarray]) -> float:
+        labels, prediction = pair
+        tally.add(labels, prediction)
+        scored = np.count_nonzero(labels < len(classes))
+        return 100 * np.count_nonzero(labels == prediction) / scored if scored else np.nan
+
+    # Reading and counting both run in threads, while this one keeps the devices busy.
+    counted = map_ahead(count, ((waiting.popleft(), prediction) for prediction in predictor.map(images())))
     with tqdm(total=len(split), desc="eval", unit="image", leave=False, disable=None if host == 0 else True) as bar:
         for first in range(0, len(split), hosts):
             between_images()
             if first + host < len(split):
-                prediction, labels = next(predictions), waiting.popleft()
-                tally.add(labels, prediction)
-                scored = np.count_nonzero(labels < len(classes))
-                accuracy[first + host] = 100 * np.count_nonzero(labels == prediction) / scored if scored else np.nan
+                accuracy[first + host] = next(counted)
             bar.update(min(hosts, len(split) - first))
     tally.counts = parallel.gather(tally.counts).sum(0)
     return Result(tally, parallel.gather(accuracy).sum(0))

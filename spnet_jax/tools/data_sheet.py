@@ -34,6 +34,7 @@ def draw_sheet(survey: Survey, colors: Sequence[Color], config: Config) -> bytes
     axes, shares = chart.subplots(), 100 * survey.pixels[order] / survey.pixels.sum()
     axes.bar(range(len(order)), shares, color=np.array(colors)[order] / 255, edgecolor="grey", log=shares.any())
     axes.set_xticks(range(len(order)), [literal(survey.classes[i], 20) for i in order], rotation=45, ha="right")
-    axes.set_ylabel("% of all pixels")
+    axes.set_ylabel("Share of all pixels (logarithmic)")
+    axes.yaxis.set_major_formatter("{x:g}%")
     axes.set_title("Class frequencies" + f" (the {_BARS} most frequent)" * (len(survey.classes) > _BARS))
     return to_png(figure)

@@ -20,12 +20,12 @@ from spnet_jax.evaluation.scoring import score
 from spnet_jax.history import Row
 from spnet_jax.snapshot import Info, Snapshot
 from spnet_jax.stopping import Stopped, StopSignal
-from spnet_jax.training.optimizer import learning_rate, make_optimizer
+from spnet_jax.training.optimizer import learning_rate
 from spnet_jax.training.plan import Phase
 from spnet_jax.training.recorder import Recorder, diverged
 from spnet_jax.training.state import TrainState, restore_optimizer
-from spnet_jax.training.step import make_step, trained_names
-from spnet_jax.weights import Weights, bind
+from spnet_jax.training.step import first_state, fresh_optimizer, make_step
+from spnet_jax.weights import bind
 
 _logger = logging.getLogger(__name__)
 
@@ -46,14 +46,11 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot) -> None:
         self.done = self.saved = snapshot.info.step
-        # Copies, because the step takes over its buffers and these may be a caller's.
-        weights = jax.tree.map(np.array, dict(snapshot.weights))
-        average = (
-            jax.tree.map(np.array, dict(snapshot.average or weights)) if self.info.config.train.average_decay else {}
-        )
-        self.state = parallel.replicate(TrainState(weights, average, (), np.int32(self.done), np.int32(0)), self.mesh)
+        state = first_state(self.skeleton, self.info.config, self._last_phase(), snapshot.weights)
         if self.done:
-            self._set_optimizer(self._last_phase(), snapshot.optimizer)
+            optimizer = restore_optimizer(state.optimizer, snapshot.optimizer)
+            state = state._replace(average=dict(snapshot.average), optimizer=optimizer, step=np.int32(self.done))
+        self.state = parallel.replicate(state, self.mesh)
 
     def run(self, split: Split, validated: bool) -> None:
         bar = tqdm(
@@ -76,8 +73,9 @@ class Trainer:
 
     def _run_phase(self, phase: Phase, batches: Iterator[Batch], bar: tqdm) -> None:
         config, settings = self.info.config, self.info.config.train
-        if self.done == phase.start:
-            self._set_optimizer(phase)
+        if 0 < self.done == phase.start:
+            optimizer = fresh_optimizer(self.skeleton, config, phase)
+            self.state = self.state._replace(optimizer=parallel.replicate(optimizer, self.mesh))
         step = make_step(self.skeleton, config, phase, self.class_weights, self.mesh)
         running: deque[dict[str, jax.Array]] = deque()
         since = self.done, time.monotonic()
@@ -101,14 +99,6 @@ class Trainer:
                 self._validate()
             elif self.done % settings.checkpoint_every == 0:
                 self._save()
-
-    def _set_optimizer(self, phase: Phase, stored: Weights | None = None) -> None:
-        params = {name: self.state.weights[name] for name in trained_names(self.skeleton, phase)}
-        shapes = jax.eval_shape(make_optimizer(self.info.config.train, phase).init, params)
-        state = (
-            restore_optimizer(shapes, stored) if stored else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        )
-        self.state = self.state._replace(optimizer=parallel.replicate(state, self.mesh))
 
     def _last_phase(self) -> Phase:
         return next(phase for phase in self.phases if self.done <= phase.stop)

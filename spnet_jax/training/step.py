@@ -30,6 +30,21 @@ def trained_names(skeleton: nnx.Module, phase: Phase) -> list[str]:
     return [name for name, v in variables_of(skeleton).items() if isinstance(v, nnx.Param) and phase.trains(name)]
 
 
+def fresh_optimizer(skeleton: nnx.Module, config: Config, phase: Phase) -> Any:
+    """The optimiser's state at the start of a phase: zeros, on the host."""
+    weights = weights_of(skeleton)
+    params = {name: weights[name] for name in trained_names(skeleton, phase)}
+    shapes = jax.eval_shape(make_optimizer(config.train, phase).init, params)
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+
+def first_state(skeleton: nnx.Module, config: Config, phase: Phase, weights: Weights) -> TrainState:
+    """With copies of the weights, because the step takes over its state's buffers."""
+    average = dict(weights) if config.train.average_decay else {}
+    own, own_average = jax.tree.map(lambda x: x.copy(), (dict(weights), average))
+    return TrainState(own, own_average, fresh_optimizer(skeleton, config, phase), np.int32(0), np.int32(0))
+
+
 def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh) -> Step:
     """The step gives its state's buffers to the next state."""
     settings, trained = config.train, trained_names(skeleton, phase)

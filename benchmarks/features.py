@@ -1,0 +1,110 @@
+"""Every feature as users call it, on small and large inputs: `python -m benchmarks.features [GROUP ...]`."""
+
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import cv2
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import nnx
+
+import spnet_jax
+from benchmarks import cases, twin
+from benchmarks.dpn import timed_module
+from benchmarks.timing import command, median_seconds, report, spnet
+from spnet_jax import parallel
+from spnet_jax.data.pipeline import Batch
+from spnet_jax.history import read_history
+from spnet_jax.runs import build_model
+from spnet_jax.runtime import keep_freed_memory
+from spnet_jax.training.plan import Phase
+from spnet_jax.training.step import first_state, make_step
+from spnet_jax.weights import weights_of
+
+
+def start(folder):
+    report("import spnet_jax", *command("-c", "import spnet_jax"))
+    report("import spnet_jax and its modules", *command("-c", "import spnet_jax; spnet_jax.SPNet"))
+    report("spnet --help", *spnet("--help"))
+    for cache in ("cold", "cached"):
+        began, run = time.time(), folder / cache
+        settings = "model.width=64", "train.steps=1", "eval.base_size=32", f"run_dir={run}"
+        spnet("train", "quickstart", *settings, XDG_CACHE_HOME=str(folder))
+        first = read_history(run)[0]
+        report(f"spnet train (SPNet-18) to the end of its first step, {cache}", first["time"] - began)
+
+
+def loop(folder):
+    cases.write_split(folder, "training", cases.SIZES * 4)
+    cases.write_split(folder, "validation", cases.SIZES[:1])
+    settings = "camvid/spnet18", "data.name=ade20k", f"data.root={folder}", "model.pretrained=null", "train.steps=80"
+    config, phase, mesh = spnet_jax.load_config(*settings), Phase("joint", 0, 80), parallel.make_mesh()
+    spnet("train", *settings, "train.checkpoint_every=50", f"run_dir={folder}/run")
+    times = {row["step"]: row["time"] for row in read_history(folder / "run") if "loss" in row}
+    report("a step of spnet train, with JPEG input, logs and a checkpoint in 60", (times[80] - times[20]) / 60)
+
+    model = build_model(config, 150)
+    state = parallel.replicate(first_state(model, config, phase, weights_of(model)), mesh)
+    step = make_step(model, config, phase, np.ones(150, np.float32), mesh)
+    images, labels = zip(*(cases.scene(240, 240, seed) for seed in range(4)), strict=True)
+    batch = parallel.shard(Batch(np.stack(images), np.stack(labels).astype(np.uint16)), mesh)
+
+    def ten_steps():
+        nonlocal state
+        for _ in range(10):
+            state, _ = step(state, batch)
+        return state
+
+    report("the bare step", median_seconds(ten_steps) / 10)
+
+
+def modules(folder):
+    """Inference in bfloat16, beside PyTorch with channels last and autocast."""
+    rngs, device = nnx.Rngs(0), "cuda" if torch.cuda.is_available() else "cpu"
+    model = partial(spnet_jax.create_model, num_classes=19, dtype="bfloat16", rngs=rngs)
+    for name, ours, theirs, shapes in (
+        ("SPM", spnet_jax.StripPoolingModule(512, rngs=rngs), twin.SPM(512), [(1, 15, 20, 512), (8, 97, 97, 512)]),
+        ("MPM", spnet_jax.MixedPoolingModule(1024, rngs=rngs), twin.MPM(1024), [(1, 15, 20, 1024), (2, 97, 97, 1024)]),
+        ("SPNet-18", model("spnet18"), twin.SPNet(18, 19, False), [(1, 120, 160, 3), (1, 720, 1280, 3)]),
+        ("SPNet-101", model("spnet101"), twin.SPNet(101, 19), [(1, 120, 160, 3), (1, 768, 768, 3)]),
+    ):
+        ours.eval()
+        theirs = theirs.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
+        for shape in shapes:
+            x = torch.randn(shape, device=device, dtype=torch.bfloat16)
+            with torch.autocast(device, torch.bfloat16):
+                peer = median_seconds(lambda f, x: f(x.permute(0, 3, 1, 2))[0, 0, 0, 0].item(), theirs, x)
+            seconds = timed_module(ours, jnp.asarray(x.float().cpu().numpy(), "bfloat16"))
+            report(f"{name} on {shape}: {peer / seconds:.2f} times PyTorch's speed", seconds)
+
+
+def predict(folder):
+    """A narrow SPNet-18 in windows of 256, so that the work around the model shows."""
+    spnet("train", "quickstart", "train.steps=1", "eval.window=256", "eval.flip=false", f"run_dir={folder}/run")
+    random = np.random.default_rng(0)
+    for label, sizes in {
+        "1 image": [(200, 300)],
+        "200 images of as many sizes": random.integers(60, 400, (200, 2)),
+        "800 images of as many sizes": random.integers(60, 400, (800, 2)),
+        "10 frames of 1024x2048": [(1024, 2048)] * 10,
+        "1 image of 4000x6000": [(4000, 6000)],
+        "1 image of 8000x12000": [(8000, 12000)],
+    }.items():
+        (inputs := folder / label).mkdir()
+        picture = cases.scene(512, 512, 0)[0]
+        for index, (height, width) in enumerate(sizes):
+            cv2.imwrite(str(inputs / f"{index}.jpg"), cv2.resize(picture, (width, height)))
+        measured = spnet("predict", folder / "run", inputs, "--output", folder / "out")
+        report(f"spnet predict, {label}: {np.prod(sizes, axis=1).sum() / 1e6:.1f} megapixels", *measured)
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    for group in (start, loop, modules, predict):
+        if group.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                group(Path(scratch))
