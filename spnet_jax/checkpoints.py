@@ -2,7 +2,7 @@
 
 Every device holds the whole state, so one host writes plain arrays and any number of hosts can read
 them. A step's folder counts only once its `info.json` is there, which is written last and deleted
-first. That needs no rename, so it holds in a bucket too.
+first. That needs no atomic rename, so it holds in a bucket too.
 """
 
 import itertools
@@ -22,6 +22,8 @@ from spnet_jax.snapshot import Info, NewerFormatError, Snapshot
 from spnet_jax.weights import Weights
 
 _PARTS = ("weights", "average", "optimizer")
+_UNFINISHED = "unfinished"
+_NOT_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # from TensorStore
 _logger = logging.getLogger(__name__)
 
 
@@ -39,6 +41,7 @@ class Checkpoints:
     def save(self, snapshot: Snapshot) -> None:
         step, checksums = snapshot.info.step, {}
         try:
+            write_whole(marker := self.folder / str(step) / _UNFINISHED, b"")
             for part in _PARTS:
                 if arrays := getattr(snapshot, part):
                     with _checkpointer() as checkpointer:
@@ -46,6 +49,7 @@ class Checkpoints:
                     checksums[part] = _checksum(arrays)
             info = snapshot.info.model_copy(update={"checksums": checksums})
             write_whole(self._info_path(step), info.model_dump_json(indent=1).encode())
+            marker.unlink()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
             raise UserError(
                 f"Could not write the checkpoint of step {step} in {self.folder}: {_first_line(error)}. Earlier "
@@ -58,9 +62,13 @@ class Checkpoints:
             info = Info.parse(self._info_path(step).read_text(), self.folder / str(step))
             wanted = info.checksums if for_training else ["average" if "average" in info.checksums else "weights"]
             parts = {part: _restore(self.folder / str(step) / part, info.checksums[part]) for part in wanted}
-        except NewerFormatError:
+        except (NewerFormatError, PermissionError, ConnectionError, TimeoutError, MemoryError):
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+            if _first_line(error).startswith(_NOT_DAMAGE):
+                raise UserError(
+                    f"Could not read {self.folder}: {_first_line(error)}. Check the access, and try again."
+                ) from error
             raise DamagedError(
                 f"The checkpoint {self.folder / str(step)} is damaged ({_first_line(error)})."
             ) from error
@@ -86,7 +94,7 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Moves later folders out of the way, whole: they are damaged, or their saving was cut short."""
+        """Clears the way past `step`. An unfinished save is deleted, and anything else is moved and kept."""
         complete = self.steps()
         for later in [s for s in self._folders() if s > step]:
             if later not in complete and self._was_cut_short(later):
@@ -104,7 +112,8 @@ class Checkpoints:
             (self.folder / str(step)).rmtree()
 
     def _was_cut_short(self, step: int) -> bool:
-        return not (self.folder / str(step) / "optimizer").exists()
+        names = [path.name for path in (self.folder / str(step)).iterdir()]
+        return not names or any(_UNFINISHED in name for name in names)
 
     def _folders(self) -> list[int]:
         entries: Iterable[epath.Path] = self.folder.iterdir() if self.folder.exists() else ()

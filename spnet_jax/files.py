@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.util import find_spec
 
 import fsspec
 from etils import epath
@@ -19,6 +20,8 @@ def is_remote(path: PathLike) -> bool:
 
 
 def absolute(path: PathLike) -> epath.Path:
+    if is_remote(path) and not (os.fspath(path).startswith("gs://") and find_spec("gcsfs")):
+        raise UserError(f"Cannot open {path}. Use a local path, or a gs:// one with the `gcs` extra installed.")
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
 
 

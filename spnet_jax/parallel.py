@@ -33,7 +33,11 @@ def cluster_arguments(config: ClusterConfig, environment: Mapping[str, str]) -> 
     if not config.detect:
         return None
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return {"cluster_detection_method": "slurm"}
+        # JAX gives task n of a node its GPU n. A task that is alone there, or sees one GPU, takes what it sees.
+        gpus = [name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+        alone = environment["SLURM_STEP_NUM_TASKS"] == environment.get("SLURM_STEP_NUM_NODES")
+        own = {"local_device_ids": list(range(len(gpus)))} if len(gpus) == 1 or (gpus and alone) else {}
+        return {"cluster_detection_method": "slurm", **own}
     if "," in environment.get("TPU_WORKER_HOSTNAMES", "") + environment.get("TPU_PROCESS_ADDRESSES", ""):
         return {}
     return None
@@ -43,6 +47,7 @@ def join_cluster(config: ClusterConfig) -> None:
     if jax.distributed.is_initialized():
         return
     if (arguments := cluster_arguments(config, os.environ)) is not None:
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(heartbeat_timeout_seconds=config.timeout, **arguments)
     elif config.detect and jax.process_count() > 1:
         raise UserError(

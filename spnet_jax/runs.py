@@ -45,6 +45,8 @@ def open_snapshot(folder: PathLike, checkpoint: Which = "latest") -> Snapshot:
     checkpoints = Checkpoints(folder)
     if not (steps := checkpoints.steps()):
         if (absolute(folder) / EXPORT_WEIGHTS).exists():
+            if checkpoint != "latest":
+                raise UserError(f"{folder} is an export, which holds one model. Leave out --checkpoint.")
             return _open_export(folder)
         raise UserError(
             f"There is no checkpoint in {folder}. Give the run_dir of a run that has saved one "

@@ -43,3 +43,5 @@ class StopSignal:
 
     def _note(self, number: int, _: object) -> None:
         self._received = number
+        if number == signal.SIGINT:  # a second Ctrl-C ends the process at once, which is safe too
+            signal.signal(number, signal.SIG_DFL)

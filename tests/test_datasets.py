@@ -1,5 +1,6 @@
 """Finding and pairing files, in folders and in TFDS."""
 
+import hashlib
 import json
 import shutil
 import socket
@@ -114,6 +115,7 @@ def test_names_as_users_have_them(tmp_path):
     ("images", "masks"),
     [
         ("{id}.jpg", "{id}.png"),
+        ("{id}.jpeg", "{id}.png"),
         ("{id}_image.png", "{id}.png"),
         ("{id}.png", "masks/{id}.png"),
         ("{id}/rgb.png", "{id}/{id}_seg.png"),
@@ -137,6 +139,9 @@ def test_lists_as_users_save_them(tmp_path):
     write(tmp_path / "valid.txt", "e\n")
     data = dataset(tmp_path, *FOLDER, "data.lists={split}.txt")
     assert (ids(data, "train"), ids(data, "val")) == (["a b", "c.1", "d"], ["e"])
+    write(tmp_path / "valid.txt", "d\n")
+    with pytest.raises(UserError, match="d for both train and val"):
+        dataset(tmp_path, *FOLDER, "data.lists={split}.txt").split("train")
     write(tmp_path / "valid.txt", "e\nlost\n")
     with pytest.raises(UserError, match=r"valid\.txt, line 2.*lost"):
         dataset(tmp_path, *FOLDER, "data.lists={split}.txt").split("val")
@@ -155,10 +160,8 @@ def test_class_tables_as_users_save_them(name, table, tmp_path):
     assert dataset(tmp_path, f"data.name={name}").classes == clean and clean[1:] == ("cat", "dog")
 
 
-def test_the_held_out_share_is_fixed(tmp_path, caplog):
+def test_the_held_out_share_is_fixed(tmp_path):
     data = dataset(folder(tmp_path, map(str, range(20))), *FOLDER)
-    import hashlib
-
     expected = sorted(map(str, range(20)), key=lambda name: hashlib.sha256(f"0:'{name}'".encode()).digest())[:2]
     assert ids(data, "val") == sorted(expected) and len(ids(data, "train")) == 18 and len(set(ids(data))) == 20
 

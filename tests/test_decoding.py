@@ -7,7 +7,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from spnet_jax import UserError
 from spnet_jax.data.dataset import IGNORE
@@ -57,6 +57,8 @@ MASKS = {
     "0 and 255": (TWO * 255, NAMES[:2], TWO),
     "0 and 65535": (TWO.astype(np.uint16) * 65535, NAMES[:2], TWO),
     "white first in a palette": (with_palette(1 - TWO, [(255,) * 3, (0,) * 3]), NAMES[:2], TWO),
+    "an unused entry in a palette": (with_palette(1 - TWO, [(255,) * 3, (0,) * 3, (192,) * 3]), NAMES[:2], TWO),
+    "two of three display greys": (with_palette(2 * TWO, [(0,) * 3, (128,) * 3, (255,) * 3]), NAMES, 2 * TWO),
     "300 classes": (np.arange(300, dtype=np.uint16)[None], list(map(str, range(300))), np.arange(300)[None]),
 }
 
@@ -80,6 +82,9 @@ def flipped_bit(data):
 BAD_MASKS = {
     r"no class: 7, 14\.": (THREE * 7, NAMES),
     r"colours that are no class: \[0, 255, 0\]": (RGB, NAMES),
+    r"no class: \[7, 7, 7\]": (with_palette(THREE, [(0,) * 3, (7,) * 3, (1,) * 3]), NAMES),
+    "black and white palette": (with_palette(TWO, [(0,) * 3, (255,) * 3]), NAMES),
+    "different opacities": (np.dstack([RGB * 0, TWO + 1]), NAMES),
     "antialiasing": (cv2.resize(RGB, (50, 50)), COLORS),
     "JPEG": (encoded(THREE, "JPEG"), NAMES),
     r"both 1 and 255.*data\.ignore": (np.array([[0, 1, 255]], np.uint8), NAMES[:2]),
@@ -104,6 +109,7 @@ def test_bad_masks_are_refused_with_the_cause(message):
         (["a", "a"], None, "same name"),
         ({"a": 1, "b": 1}, None, "same mask"),
         (NAMES, [0], "value of a class"),
+        (COLORS, [9, 9, 9], "brackets"),
     ],
 )
 def test_bad_classes(classes, ignore, message):
@@ -129,6 +135,15 @@ def test_images_read_as_upright_rgb():
         (rotated(rgb), rgb),
     ]:
         np.testing.assert_array_equal(decode_image(data, "i"), expected)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation(orientation, format):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = encoded(photo(), format, exif=exif)
+    np.testing.assert_array_equal(decode_image(data, "i"), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
 def test_a_mask_that_was_not_rotated_with_its_image():

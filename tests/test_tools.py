@@ -51,6 +51,8 @@ def test_predict_loses_nothing(run, tmp_path, capsys):
     assert "overwrite an input" in refused(
         capsys, "predict", run, tmp_path / "turned.png", "--output", tmp_path / "link"
     )
+    save(tmp_path / "a-2.jpg", photo())
+    assert "overwrite an input" in refused(capsys, "predict", run, tmp_path, "--output", tmp_path / "y")
     assert (contents(tmp_path / "y"), (tmp_path / "turned.png").read_bytes()) == before
 
 

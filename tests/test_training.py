@@ -75,7 +75,7 @@ def stop_after(monkeypatch, run_dir, step):
 
 
 def test_each_stage_moves_only_its_own_weights_and_resumes(tmp_path, monkeypatch):
-    command = "train", *TINY_DPN, *STAGES, "train.steps=12", "train.weight_decay=0.1"
+    command = "train", *TINY_DPN, *STAGES, "train.steps=12", "train.weight_decay=0.1", "deterministic=true"
     spnet(*command, f"run_dir={tmp_path}/calm")
     assert rows(tmp_path / "calm", "miou")[0][0] == 3
     assert [stage for _, stage in rows(tmp_path / "calm", "stage")][3::4] == ["unary", "triple", "context", "joint"]
@@ -155,6 +155,12 @@ def test_a_users_own_config_is_never_overwritten(tmp_path, capsys):
     assert "mine" in path.read_text()
 
 
+def test_another_tools_checkpoints_are_left_alone(tmp_path, capsys):
+    path = write(tmp_path / "checkpoints/5000/model", "theirs")
+    assert "another tool" in refused(capsys, "train", *TINY, f"run_dir={tmp_path}")
+    assert path.exists()
+
+
 def test_bad_data_in_a_reader_thread_stops_training_with_its_name(tmp_path, capsys):
     generate("camvid", tmp_path)
     for index in range(20):
@@ -162,8 +168,14 @@ def test_bad_data_in_a_reader_thread_stops_training_with_its_name(tmp_path, caps
             shutil.copy(tmp_path / folder / "a_01.png", tmp_path / folder / f"c_{index:02}.png")
     (tmp_path / "train.txt").unlink()
     write(tmp_path / "train/a_02.png", "")  # not among the few that are read at the start
-    message = refused(capsys, "train", *TINY, "data.name=camvid", f"data.root={tmp_path}", f"run_dir={tmp_path}/run")
+    command = "train", *TINY, "train.steps=6", "data.name=camvid", f"data.root={tmp_path}", f"run_dir={tmp_path}/run"
+    message = refused(capsys, *command)
     assert "a_02.png is damaged" in message and message.count("\n") == 1
+    assert Checkpoints(tmp_path / "run").steps() == [rows(tmp_path / "run", "loss")[-1][0]]
+    shutil.copy(tmp_path / "train/a_01.png", tmp_path / "train/a_02.png")
+    assert "train.accept_changed_data" in refused(capsys, *command)
+    spnet(*command, "train.accept_changed_data=true")
+    assert [step for step, _ in rows(tmp_path / "run", "loss")] == list(range(1, 7))
 
 
 @pytest.mark.parametrize(
@@ -172,6 +184,10 @@ def test_bad_data_in_a_reader_thread_stops_training_with_its_name(tmp_path, caps
         ({}, None),
         ({"SLURM_NTASKS": "4", "TPU_WORKER_HOSTNAMES": "localhost"}, None),
         ({"SLURM_STEP_NUM_TASKS": "4"}, {"cluster_detection_method": "slurm"}),
+        (
+            {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "4,5"},
+            {"cluster_detection_method": "slurm", "local_device_ids": [0, 1]},
+        ),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, {}),
     ],
 )

@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from spnet_jax.runtime import prepare_process
 
     prepare_process()
+    sys.unraisablehook = _report_unraisable
     logger = logging.getLogger("spnet_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
     logger.handlers[0].addFilter(lambda _: not jax.distributed.is_initialized() or jax.process_index() == 0)
@@ -34,10 +36,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         _fail("Interrupted.", 130)
     except Exception as error:
+        if str(error).startswith("RESOURCE_EXHAUSTED") or isinstance(error, MemoryError):
+            _fail(
+                "Out of memory. In training, lower train.batch_size or train.crop_size, or use train.accumulate "
+                "or train.remat. In evaluation, set eval.window.",
+                2,
+            )
         if not jax.distributed.is_initialized():
             raise
-        logger.debug("The error in full:", exc_info=True)
+        if not isinstance(error, jax.errors.JaxRuntimeError | ValueError):  # a failed collective raises these
+            traceback.print_exc()
         _fail(f"This host stops, most likely because another has died. Start them all again to resume.\n{error!r}", 1)
+
+
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    # After one read or write of a checkpoint has failed, TensorStore's others each complain of this.
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -179,6 +179,8 @@ class TrainConfig(Section):
     """Steps between checkpoints. Each validation saves one too."""
     eval_every: PositiveInt | None = None
     """Steps between validations. The end of each stage is always validated."""
+    accept_changed_data: bool = False
+    """Resumes although files have been repaired, added or removed. The order of the examples may then differ."""
     workers: PositiveInt | None = None
     """Threads that read and augment, on each host. By default one a core, up to 16."""
 

@@ -44,7 +44,7 @@ class Split:
         return list(self.items[:: -(-len(self) // count)])
 
     def fingerprint(self) -> str:
-        """Covers every id and file size, and the pixels of a few examples."""
+        """Covers every id and file size, and the labels of a few examples."""
         digest = hashlib.sha256(ascii([(item.id, item.size) for item in self.items]).encode())
         for item in self.spread(8):
             digest.update(item.read().labels.tobytes())
@@ -89,7 +89,9 @@ class Dataset:
         train = Split([item for item in whole.items if source_of(item.id) not in held], whole.faults)
         val = Split([item for item in whole.items if source_of(item.id) in held])
         logging.getLogger(__name__).info(
-            "There is no validation split, so %d of %d examples are held out as val.", len(val), len(whole)
+            "No split is called val, valid or validation, so %d of %d training examples are held out.",
+            len(val),
+            len(whole),
         )
         return replace(self, splits={**self.splits, "train": lambda: train, "val": lambda: val})
 

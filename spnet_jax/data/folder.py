@@ -85,6 +85,12 @@ class _Reader:
             ids, faults = listed or (set(), [])
             others = [self._listed(other, images) for other in ("val", "test")]
             return ids.union(masks).difference(*(other[0] for other in others if other)), faults
+        if split == "train" and listed and not self.by_folder:
+            held = self._listed("val", images)
+            if leaked := sorted(listed[0] & held[0]) if held else []:
+                listed[1].append(
+                    f"{self.root} lists {first_few(leaked)} for both train and val. Remove them from one list."
+                )
         # Where only one of the two is filed by split, the other also holds the other splits' files.
         filed = [f for f, p in ((images, self.layout.images), (masks, self.layout.masks[0])) if "{split}" in p]
         return listed or (set[str]().union(*(filed or (images, masks))), [])

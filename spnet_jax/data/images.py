@@ -6,13 +6,24 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
 from spnet_jax.errors import UserError
 
 MAX_PIXELS = 250_000_000
 EXTENSIONS = ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+
+# What each EXIF orientation needs. Pillow's own function also rewrites the EXIF block, and fails on odd tags.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is lower
 
@@ -24,8 +35,8 @@ class RawMask(NamedTuple):
 
 def decode_image(data: bytes, name: object) -> np.ndarray:
     """Upright uint8 RGB."""
-    with _opened(data, name) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+    with _opened(data, name) as stored:
+        image = _upright(stored)
         if image.mode == "F":
             raise UserError(f"{name} holds floating-point pixels, whose range is unknown. Save it with 8 or 16 bits.")
         if image.mode.startswith("I"):  # Pillow would clip these at 255
@@ -40,12 +51,12 @@ def decode_mask(data: bytes, name: object) -> RawMask:
         return RawMask(_decode_matlab(data, name))
     with _opened(data, name) as image:
         image.verify()  # a PNG's checksums, which decoding skips
-    with _opened(data, name) as image:
-        if image.format in ("JPEG", "MPO"):
+    with _opened(data, name) as stored:
+        if stored.format in ("JPEG", "MPO"):
             raise UserError(f"{name} is a JPEG, whose compression changes mask values. Export the masks again as PNG.")
-        if len(image.getbands()) > 1 and ";16" in str(image.tile):
+        if len(stored.getbands()) > 1 and ";16" in str(stored.tile):
             raise UserError(f"{name} has several 16-bit channels. Save it with one channel, or with 8 bits.")
-        ImageOps.exif_transpose(image, in_place=True)
+        image = _upright(stored)
         pixels = np.asarray(image)
         if image.mode == "P":
             return RawMask(pixels, np.array(image.getpalette() or [], np.uint8).reshape(-1, 3))
@@ -69,7 +80,11 @@ def encode_png(pixels: np.ndarray, palette: np.ndarray | None = None) -> bytes:
 def is_plain_rgb(data: bytes) -> bool:
     """Whether any decoder reads these bytes as `decode_image` does."""
     with _opened(data, "An image") as image:
-        return image.format in ("JPEG", "PNG") and image.mode == "RGB" and image.getexif().get(274, 1) == 1
+        return (
+            image.format in ("JPEG", "PNG")
+            and image.mode == "RGB"
+            and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        )
 
 
 @contextmanager
@@ -88,6 +103,12 @@ def _opened(data: bytes, name: object) -> Iterator[ImageFile.ImageFile]:
         raise UserError(too_large) from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise UserError(f"{name} is damaged, or is not an image. Download or export it again, or remove it.") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # which turns a TIFF, and clears its tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _decode_matlab(data: bytes, name: object) -> np.ndarray:
@@ -109,12 +130,12 @@ def _sixteen_bits(pixels: np.ndarray, name: object) -> np.ndarray:
 
 
 def _without_alpha(pixels: np.ndarray, name: object) -> np.ndarray:
-    clear, colors = pixels[..., -1] == 0, pixels[..., :-1]
-    if clear.any() and not clear.all():
-        codes = colors @ (256 ** np.arange(colors.shape[-1], dtype=np.int32))
-        if np.isin(codes[clear], codes[~clear]).any():
+    alpha, colors = pixels[..., -1], pixels[..., :-1]
+    if alpha.min() != alpha.max():
+        pairs = np.unique(pixels @ (256 ** np.arange(pixels.shape[-1])[::-1]))
+        if len(np.unique(pairs // 256)) < len(pairs):
             raise UserError(
-                f"{name} has the same colour both transparent and opaque, so its labels may be in "
+                f"{name} has the same colour with different opacities, so its labels may be in "
                 "the alpha channel. Save it with a colour or value for each class."
             )
     return colors if colors.shape[-1] == 3 else colors[..., 0]

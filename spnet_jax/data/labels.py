@@ -63,7 +63,7 @@ class LabelMap:
         pixels = mask.pixels
         if pixels.dtype == bool:
             pixels = pixels * np.uint8(255 if self._of_value[255] < _UNKNOWN or self._by_color_only else 1)
-        if mask.palette is not None and self._palette_holds_codes(pixels, mask.palette):
+        if mask.palette is not None and self._palette_holds_codes(pixels, mask.palette, name):
             labels = self._look_up(mask.palette).take(pixels)
             if (labels == _UNKNOWN).any():
                 pixels = mask.palette[pixels]
@@ -89,21 +89,41 @@ class LabelMap:
         position = np.searchsorted(self._color_keys, packed)
         return np.where(self._color_keys[position] == packed, self._of_color[position], np.uint16(_UNKNOWN))
 
-    def _palette_holds_codes(self, indices: np.ndarray, palette: np.ndarray) -> bool:
-        """Indices are the labels, unless an optimiser has moved the real codes into the palette."""
-        if indices.max() >= len(palette):
+    def _palette_holds_codes(self, indices: np.ndarray, palette: np.ndarray, name: object) -> bool:
+        """Indices are the labels, unless the classes are colours or an optimiser has moved values into the palette."""
+        used = np.flatnonzero(np.bincount(indices.ravel()))
+        if used[-1] >= len(palette):
             return False
         if self._by_color_only:
             return True
-        used = palette[: int(indices.max()) + 1]
-        return bool((self._look_up(palette) != _UNKNOWN).all()) and len(np.unique(_pack(used))) == len(used)
+        if not palette.any() and used[-1] > 0:  # saved without a palette
+            return False
+        colors, by_index = palette[used], self._of_value[used]
+        by_color = self._look_up(colors)
+        if len(np.unique(_pack(colors))) < len(used):
+            return False
+        greys = set(colors[:, 0].tolist()) if (colors == colors[:, :1]).all() else None
+        if greys and greys <= {0, 255} and ((by_color == IGNORE) & (by_index < _UNKNOWN)).any():
+            if (self._look_up(palette) == _UNKNOWN).any():  # its other colours show that it is for display
+                return False
+            raise UserError(
+                f"{name} has a black and white palette, where white could be a class's index or the ignored value "
+                "255. Set data.ignore=[] if it is a class, or save the mask as greyscale."
+            )
+        # Nobody displays classes in greys too dark to tell apart, so those are values even if they are no class.
+        return bool((by_color != _UNKNOWN).all()) or (
+            greys is not None and all(g < 32 or g == 255 for g in greys) and not greys <= {0, 255}
+        )
 
 
 def user_labels(classes: Sequence[str] | Mapping[str, Code], ignore: Sequence[Code] | None) -> LabelMap:
     """The meaning of `data.classes` and `data.ignore`."""
     named = isinstance(classes, Mapping)
     pairs = list(classes.items()) if isinstance(classes, Mapping) else [(n, i) for i, n in enumerate(classes)]
-    if clash := [f"{code} ({name})" for name, code in pairs if code in (ignore or ())]:
+    ignored = {_as_color(code) for code in ignore or ()}
+    if len(ignored) < len(ignore or ()):
+        raise UserError("data.ignore repeats a value. A colour needs brackets of its own, as in [[255, 255, 255]].")
+    if clash := [f"{code} ({name})" for name, code in pairs if _as_color(code) in ignored]:
         raise UserError(
             f"data.ignore holds the mask value of a class: {first_few(clash)}. Give each class its own "
             "value, as in data.classes='{road: 1, car: 2}', or take it out of data.ignore."
@@ -113,6 +133,10 @@ def user_labels(classes: Sequence[str] | Mapping[str, Code], ignore: Sequence[Co
     if ignore is None and not named and len(pairs) <= 255:
         ignore = (255,)
     return LabelMap(pairs, ignore or (), origin="data.classes")
+
+
+def _as_color(code: Code) -> Color:
+    return (code, code, code) if isinstance(code, int) else code
 
 
 def _pack(colors: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ def find(root: str, pattern: str) -> dict[str, list[Match]]:
     stem, extension = os.path.splitext(pattern[len(folder) :].lstrip("/"))
     if "{id}" in extension or not extension:
         stem, extension = stem + extension, ".png"
-    extension = extension[1:].lower()
+    extension = extension[1:].lower().replace("jpeg", "jpg")
     first, *later = map(re.escape, normal(stem).split("{id}"))
     endings = "|".join(EXTENSIONS if extension in EXTENSIONS else [re.escape(extension)])
     expression = re.compile(rf"{first}(?P<id>.+){'(?P=id)'.join(later)}\.(?P<extension>{endings})", re.I)

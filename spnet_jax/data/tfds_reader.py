@@ -22,11 +22,16 @@ from spnet_jax.errors import UserError, first_few
 
 def open_tfds(config: DataConfig) -> Dataset:
     folder = _locate(str(config.root))
-    builder = tfds.builder_from_directory(folder)
+    metadata = folder / "metadata.json"
+    try:
+        builder = tfds.builder_from_directory(folder)
+        ours = json.loads(metadata.read_text()) if metadata.exists() else {}
+    except Exception as error:  # TFDS passes on whatever JSON and protobuf raise
+        raise UserError(
+            f"The JSON files in {folder} are damaged ({error}). Copy or build the dataset again."
+        ) from error
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         raise UserError(f"{folder} is not in ArrayRecord files. Prepare it again with file_format='array_record'.")
-    metadata = folder / "metadata.json"
-    ours = json.loads(metadata.read_text()) if metadata.exists() else {}
     ours = ours if "spnet_format" in ours else {}
     if ours.get("spnet_format", 0) > FORMAT_VERSION:
         raise UserError(
@@ -50,7 +55,9 @@ def open_tfds(config: DataConfig) -> Dataset:
 
     keys = _feature(builder, config.images, "images"), _feature(builder, config.masks, "masks")
     unlabelled = ("test",) if cityscapes else tuple(ours.get("unlabelled", ()))
-    ours_for = {alias: name for name, aliases in SPLIT_NAMES.items() for alias in aliases}
+    ours_for = {
+        alias: name for name, aliases in SPLIT_NAMES.items() for alias in aliases if name not in builder.info.splits
+    }
     splits = {
         ours_for.get(name, name): cache(partial(_split, builder, name, keys, labels, ours.get("ids", {}).get(name)))
         for name in builder.info.splits

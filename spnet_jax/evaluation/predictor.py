@@ -21,7 +21,7 @@ from spnet_jax.models.dpn import takes_clips
 from spnet_jax.models.inputs import MEAN
 from spnet_jax.threads import map_ahead
 
-MAX_WHOLE_PIXELS = 2**25
+MAX_WHOLE_PIXELS, MAX_WHOLE_LOGITS = 2**25, 2**30
 _BLOCK_BYTES = 2**30  # a larger result is summed a block at a time
 
 
@@ -89,10 +89,11 @@ class Predictor:
         if rgb.dtype != np.uint8 or rgb.ndim not in (3, 3 + self._video) or rgb.shape[-1] != 3 or not rgb.size:
             raise UserError(f"Expected a uint8 RGB image of shape (height, width, 3), but got {rgb.dtype} {rgb.shape}.")
         largest = scaled_size(rgb.shape[-3:-1], max(self.protocol.scales), self.protocol)
-        if self.protocol.window is None and math.prod(largest) > MAX_WHOLE_PIXELS:
+        pixels = 0 if self.protocol.window else math.prod(largest)
+        if pixels > MAX_WHOLE_PIXELS or (pixels > 2**20 and pixels * self._classes > MAX_WHOLE_LOGITS):
             raise UserError(
                 f"Whole-image inference at {largest[1]}×{largest[0]} is past the limit of "
-                f"{MAX_WHOLE_PIXELS // 10**6} megapixels. Set eval.window or eval.base_size."
+                f"{MAX_WHOLE_PIXELS // 10**6} megapixels or a billion logits. Set eval.window or eval.base_size."
             )
         return np.stack([rgb] * 3) if self._video and rgb.ndim == 3 else rgb
 

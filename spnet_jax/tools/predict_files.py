@@ -31,7 +31,7 @@ def predict_files(
 ) -> tuple[int, list[str]]:
     """Returns how many predictions were written, and a message for each input that was not."""
     folder, predictor = absolute(output), Predictor(model)
-    files, faults = _collect(inputs, folder)
+    files, faults = _collect(inputs)
     _protect(files, [folder, folder / "overlays"] if overlays else [folder])
     ids = _cityscapes_ids(model.classes) if cityscapes_ids else None
     around = neighbours([os.path.splitext(file.path)[0] for file in files])
@@ -88,15 +88,13 @@ def _cityscapes_ids(classes: tuple[str, ...]) -> np.ndarray:
     return np.array([row["value"] for row in rows], np.uint8)
 
 
-def _collect(inputs: Sequence[str], output: epath.Path) -> tuple[list[_Input], list[str]]:
+def _collect(inputs: Sequence[str]) -> tuple[list[_Input], list[str]]:
     """Each file once, under an output name of its own. A folder's subfolders are kept."""
     found: dict[epath.Path, str] = {}
     faults = [] if inputs else ["No INPUT was given. Name an image or a folder."]
     for given in map(absolute, inputs):
         if given.is_dir():
             names = sorted(name for name, _ in walk(str(given)) if name.lower().rpartition(".")[2] in EXTENSIONS)
-            if output != given and output.is_relative_to(given):  # earlier results are not inputs
-                names = [name for name in names if not (given / name).is_relative_to(output)]
             faults += [] if names else [f"{given} holds no images ({', '.join(EXTENSIONS)})."]
             found |= {given / name: name for name in names}
         else:
@@ -121,6 +119,8 @@ def _key(name: str) -> str:
 
 def _protect(files: list[_Input], folders: list[epath.Path]) -> None:
     inputs = {identity(file.path) for file in files}
-    for target in (folder / f"{file.name}.png" for folder in folders for file in files):
+    for target, count in Counter(folder / f"{file.name}.png" for folder in folders for file in files).items():
+        if count > 1:
+            raise UserError(f"{target} would be both a prediction and an overlay. Rename the input folder `overlays`.")
         if identity(target) in inputs:
-            raise UserError(f"Writing {target} would overwrite an input. Choose another --output.")
+            raise UserError(f"Writing {target} would overwrite an input. Choose an --output outside the inputs.")

@@ -46,7 +46,7 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
     skeleton = nnx.eval_shape(lambda: build_model(config, classes)) if model is None else model
     if config.train.stages and not isinstance(skeleton, DPN):
         raise UserError("train.stages needs a DPN. Wrap the model in one, or set train.stages=null.")
-    fingerprint = dataset.split("train").fingerprint()
+    fingerprint = "".join(dataset.split(name).fingerprint() for name in ("train", "val"))
     info = Info(step=0, config=config, classes=dataset.classes, colors=dataset.colors, data_fingerprint=fingerprint)
 
     with ExitStack() as stack:
@@ -55,7 +55,7 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
         snapshot = resume_point(Checkpoints(config.run_dir), info)
         done = snapshot.info.step if snapshot else 0
         validated = bool(parallel.gather(np.array([done in scores_of(read_history(config.run_dir))]))[0, 0])
-        if done == phases[-1].stop and validated:
+        if done > phases[-1].stop or (done == phases[-1].stop and validated):
             _logger.info("The run in %s has already finished its %d steps.", config.run_dir, done)
             return
         _logger.info(

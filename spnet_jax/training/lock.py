@@ -6,7 +6,8 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from etils import epath
 
@@ -20,22 +21,27 @@ _IN_USE = "Another trainer is using {}. Stop it first, or choose another run_dir
 @contextmanager
 def sole_trainer(run_dir: epath.Path) -> Iterator[Callable[[], None]]:
     """Yields a function that raises if the folder has been taken over. Call it before writing."""
-    if is_remote(run_dir):
-        with _lease(run_dir / ".lock") as confirm:
-            yield confirm
-        return
+    with ExitStack() as stack:
+        locked = not is_remote(run_dir) and _flock(run_dir, stack)
+        yield (lambda: None) if locked else stack.enter_context(_lease(run_dir / ".lease"))
+
+
+def _flock(run_dir: epath.Path, stack: ExitStack) -> bool:
+    """False where the file system has no locks. The system lets go when the process dies."""
     run_dir.mkdir(parents=True, exist_ok=True)
-    with open(run_dir / ".lock", "a") as file:  # the system lets go when the process dies
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(_IN_USE.format(run_dir)) from error
-        yield lambda: None
+    file = stack.enter_context(Path(run_dir, ".lock").open("a"))  # noqa: SIM115
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise UserError(_IN_USE.format(run_dir)) from error
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
 def _lease(path: epath.Path) -> Iterator[Callable[[], None]]:
-    """A bucket has no locks, so the owner keeps rewriting a file. One that stays the same is stale."""
+    """Without locks, the owner keeps rewriting a file. One that stays the same is stale."""
     owner, done = uuid.uuid4().hex, threading.Event()
 
     def read() -> str:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from spnet_jax import parallel
 from spnet_jax.data.dataset import Split
 from spnet_jax.data.pipeline import Batch, training_batches
+from spnet_jax.errors import UserError
 from spnet_jax.evaluation.predictor import Predictor
 from spnet_jax.evaluation.scoring import score
 from spnet_jax.history import Row
@@ -82,7 +83,7 @@ class Trainer:
         while self.done < phase.stop:
             self.stop.check()
             # The batch travels while earlier steps run. At most two are queued, so a stop is prompt.
-            batch = parallel.shard(next(batches), self.mesh)
+            batch = parallel.shard(self._next_batch(batches), self.mesh)
             if len(running) > 1:
                 jax.block_until_ready(running.popleft())
             self.state, metrics = step(self.state, batch)
@@ -99,6 +100,13 @@ class Trainer:
                 self._validate()
             elif self.done % settings.checkpoint_every == 0:
                 self._save()
+
+    def _next_batch(self, batches: Iterator[Batch]) -> Batch:
+        try:
+            return next(batches)
+        except UserError:  # a bad file need not cost the steps since the last checkpoint
+            self._save()
+            raise
 
     def _last_phase(self) -> Phase:
         return next(phase for phase in self.phases if self.done <= phase.stop)

@@ -9,7 +9,7 @@ from spnet_jax.checkpoints import Checkpoints
 from spnet_jax.config import Config, to_yaml
 from spnet_jax.errors import UserError
 from spnet_jax.files import absolute, write_whole
-from spnet_jax.history import best_step
+from spnet_jax.history import FILE_NAME, best_step
 from spnet_jax.snapshot import Snapshot
 from spnet_jax.training.log import MetricsLog
 
@@ -20,6 +20,12 @@ def write_config(config: Config) -> None:
     path = absolute(config.run_dir) / "config.yaml"
     if path.exists() and not path.read_bytes().startswith(_HEADER):
         raise UserError(f"{path} was not written by a run, and would be overwritten. Choose another run_dir.")
+    run_dir = path.parent
+    if not path.exists() and any((run_dir / name).exists() for name in ("checkpoints", FILE_NAME)):
+        raise UserError(
+            f"{run_dir} has checkpoints or metrics but no config.yaml, so they may be another tool's. "
+            "Choose another run_dir."
+        )
     write_whole(path, _HEADER + to_yaml(config).encode())
 
 

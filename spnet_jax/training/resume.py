@@ -13,6 +13,7 @@ from spnet_jax.snapshot import Info, Snapshot
 HARMLESS = (
     "run_dir", "deterministic", "cluster", "data.root", "eval.split",
     "train.log_every", "train.checkpoint_every", "train.eval_every", "train.workers", "train.remat",
+    "train.accept_changed_data",
 )  # fmt: skip
 
 
@@ -33,10 +34,14 @@ def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
         raise UserError(
             f"{wanted.config.run_dir} holds a run with other settings: {'; '.join(changed)}. Restore them, or {remedy}."
         )
-    if stored.classes != wanted.classes or stored.data_fingerprint not in (None, wanted.data_fingerprint):
+    if stored.classes != wanted.classes:
+        raise UserError(
+            f"The classes in data.root have changed since {wanted.config.run_dir} began. Restore them, or {remedy}."
+        )
+    if stored.data_fingerprint not in (None, wanted.data_fingerprint) and not wanted.config.train.accept_changed_data:
         raise UserError(
             f"The data in data.root ({wanted.config.data.root}) has changed since {wanted.config.run_dir} "
-            f"began: its classes, files or labels differ. Restore it, or {remedy}."
+            f"began. If you have repaired or removed files, add train.accept_changed_data=true. Else restore it."
         )
     return snapshot
 

@@ -21,13 +21,16 @@ def initial_weights(config: Config, classes: tuple[str, ...], model: nnx.Module 
     else:
         model = nnx.clone(model)
     if source:
-        _inherit(model, classes, source)
+        _inherit(model, config, classes, source)
     return weights_of(model)
 
 
-def _inherit(model: nnx.Module, classes: tuple[str, ...], source: str) -> None:
+def _inherit(model: nnx.Module, config: Config, classes: tuple[str, ...], source: str) -> None:
     """Takes another run's weights. Layers that depend on the classes start afresh if those differ."""
     snapshot = open_snapshot(source)
+    stride, stages = snapshot.info.config.model.output_stride, config.train.stages
+    if stride != config.model.output_stride and stages and not stages.unary.share:  # no shape would show it
+        raise UserError(f"{source} was trained at another output stride. Set model.output_stride={stride}.")
     stored = {name.removeprefix("unary."): array for name, array in snapshot.weights.items()}
     refiner = {name: v for name, v in variables_of(model).items() if name.startswith("refiner.")}
     variables = variables_of(unary_of(model)) | refiner
