@@ -7,6 +7,8 @@ first. That needs no atomic rename, so it holds in a bucket too.
 
 import itertools
 import logging
+import os
+import re
 import zlib
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -23,7 +25,13 @@ from spnet_jax.weights import Weights
 
 _PARTS = ("weights", "average", "optimizer")
 _UNFINISHED = "unfinished"
-_NOT_DAMAGE = ("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # from TensorStore
+_NOT_DAMAGE = (
+    "Permission denied",
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+    "UNAVAILABLE",
+    "DEADLINE_EXCEEDED",
+)  # from TensorStore
 _logger = logging.getLogger(__name__)
 
 
@@ -52,7 +60,7 @@ class Checkpoints:
             marker.unlink()
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
             raise UserError(
-                f"Could not write the checkpoint of step {step} in {self.folder}: {_first_line(error)}. Earlier "
+                f"Could not write the checkpoint of step {step} in {self.folder}: {_cause(error)}. Earlier "
                 "checkpoints are whole. If the disk is full, free some space; then run the same command again."
             ) from error
 
@@ -65,13 +73,11 @@ class Checkpoints:
         except (NewerFormatError, PermissionError, ConnectionError, TimeoutError, MemoryError):
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-            if _first_line(error).startswith(_NOT_DAMAGE):
+            if _cause(error).startswith(_NOT_DAMAGE):
                 raise UserError(
-                    f"Could not read {self.folder}: {_first_line(error)}. Check the access, and try again."
+                    f"Could not read {self.folder}: {_cause(error)}. Check the access, and try again."
                 ) from error
-            raise DamagedError(
-                f"The checkpoint {self.folder / str(step)} is damaged ({_first_line(error)})."
-            ) from error
+            raise DamagedError(f"The checkpoint {self.folder / str(step)} is damaged ({_cause(error)}).") from error
         return Snapshot(info, **parts) if for_training else Snapshot(info, *parts.values())
 
     def load_latest(self, *, for_training: bool = False) -> Snapshot | None:
@@ -146,5 +152,8 @@ def _checksum(arrays: Weights) -> int:
     return checksum
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error.__cause__ or error).partition("\n")[0].partition(" [")[0][:300]
+def _cause(error: BaseException) -> str:
+    text = str(error.__cause__ or error)
+    if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore buries it in a long message
+        return os.strerror(int(code[1]))
+    return text.partition("\n")[0].partition(" [")[0][:300]

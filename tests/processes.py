@@ -72,13 +72,17 @@ def hosts(count=2):
     return [(*shared, f"cluster.process_id={index}") for index in range(count)]
 
 
-def assert_same_run(a, b, tolerance=0.0):
-    """Weights, averages, optimiser state, and every logged loss and score."""
+def assert_same_run(a, b, exactly=True):
+    """Weights, averages, optimiser state, and every logged loss and score: bit for bit, or to rounding."""
     first, second = (Checkpoints(Path(run)).load_latest(for_training=True) for run in (a, b))
+    tolerance = 0 if exactly else 1e-4
     assert first.info.step == second.info.step
-    for part in ("weights", "average", "optimizer"):
+    for part in ("weights", "average"):
         assert getattr(first, part).keys() == getattr(second, part).keys()
         for name, array in getattr(first, part).items():
             np.testing.assert_allclose(array, getattr(second, part)[name], tolerance, tolerance, err_msg=name)
+    # As a whole, because rounding can move one activation across a ReLU, which changes the gradients by 1%.
+    ours, theirs = (np.concatenate([run.optimizer[n].ravel() for n in first.optimizer]) for run in (first, second))
+    assert np.linalg.norm(ours - theirs) <= (0 if exactly else 0.05) * np.linalg.norm(theirs)
     np.testing.assert_allclose(rows(a, "loss"), rows(b, "loss"), tolerance)
     np.testing.assert_allclose(rows(a, "miou"), rows(b, "miou"), 10 * tolerance)

@@ -96,7 +96,8 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(undisturbed, copy):
     shutil.rmtree(copy / "checkpoints/120")
     with started(*train(copy)) as process:
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (60_000, 60_000))  # the logs fit, and the weights do not
-        assert "Could not write the checkpoint of step 120" in finish(process, 2)
+        message = finish(process, 2)
+    assert "Could not write the checkpoint of step 120" in message and "File too large" in message
     assert Checkpoints(copy).load_latest(for_training=True).info.step == 110
     complete(*train(copy))
     assert_same_run(copy, undisturbed)
@@ -171,7 +172,7 @@ def test_two_hosts_equal_one(one_host, tmp_path):
     first, second = on_two_hosts("train", *GENTLE, f"run_dir={tmp_path}")
     with first as leader, second as other:
         assert "validation mIoU" in finish(leader) and "validation mIoU" not in finish(other)
-    assert_same_run(tmp_path, one_host, 1e-3)
+    assert_same_run(tmp_path, one_host, exactly=False)
 
     scores = []
     for count in (1, 3):  # 50 images do not divide by 3
@@ -207,4 +208,4 @@ def test_a_signal_on_one_host_stops_them_all_and_other_devices_resume(number, vi
                 "another has died" in output or "another task died" in output
             )
     assert "Resuming" in complete(*command, "train.workers=1", devices=1)
-    assert_same_run(tmp_path, one_host, 1e-3)
+    assert_same_run(tmp_path, one_host, exactly=False)

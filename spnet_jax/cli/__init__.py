@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
     logger.handlers[0].addFilter(lambda _: not jax.distributed.is_initialized() or jax.process_index() == 0)
     logger.setLevel(logging.INFO)
+    for library in ("absl", "asyncio"):  # Orbax logs, with tracebacks, the errors that it also raises to us
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         with logging_redirect_tqdm([logger]):
             importlib.import_module(f"spnet_jax.cli.{arguments.module}").run(arguments)
