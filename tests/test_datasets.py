@@ -160,6 +160,14 @@ def test_class_tables_as_users_save_them(name, table, tmp_path):
     assert dataset(tmp_path, f"data.name={name}").classes == clean and clean[1:] == ("cat", "dog")
 
 
+@pytest.mark.parametrize(
+    "table", ["Pixel Value, Class\n0, a\n1, b, c", 'My classes;;\nClass;Pixel Value;Note\n"b, c";1;x\n;;\na;0;y']
+)
+def test_roboflows_table_after_a_spreadsheet(table, tmp_path):
+    write(tmp_path / "train/_classes.csv", table)
+    assert dataset(tmp_path, "data.name=roboflow").classes == ("a", "b, c")
+
+
 def test_the_held_out_share_is_fixed(tmp_path):
     data = dataset(folder(tmp_path, map(str, range(20))), *FOLDER)
     expected = sorted(map(str, range(20)), key=lambda name: hashlib.sha256(f"0:'{name}'".encode()).digest())[:2]

@@ -1,6 +1,7 @@
 """The `spnet` command. Each subcommand's module loads only when it runs, so `--help` is instant."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from spnet_jax.runtime import prepare_process
 
     prepare_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not fail on a terminal that lacks its letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _report_unraisable
     logger = logging.getLogger("spnet_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False

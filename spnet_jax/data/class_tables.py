@@ -1,6 +1,7 @@
 """Reading the class tables that we ship and that labelling tools export."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -59,16 +60,22 @@ def roboflow(root: epath.Path, ignore: Sequence[Code]) -> LabelMap:
 
 
 def _roboflow_table(path: epath.Path) -> list[tuple[str, int]]:
-    # Spreadsheets save with semicolons or tabs in some locales, and add empty cells.
+    # Spreadsheets save with semicolons or tabs in some locales, and add title rows and empty ones.
     lines = [line for line in _lines(path, "Roboflow (semantic masks)") if line.strip(',;\t" ')]
-    header = next((i for i, line in enumerate(lines) if re.match(r'"?\s*pixel[ _]*value', line, re.I)), -1)
-    separator = re.search(r"[,;\t|]", lines[max(header, 0)] if lines else "")
-    classes = []
-    for row in csv.reader(lines[header + 1 :], delimiter=separator[0] if separator else ",", skipinitialspace=True):
-        value, *name = [cell.strip() for cell in row if cell.strip()] or [""]
+    lines = list(itertools.dropwhile(lambda line: "pixel value" not in line.lower(), lines)) or [""]
+    separator = next((char for char in ",;\t|" if char in lines[0]), ",")
+    header, *rows = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
+    columns, classes = [cell.strip().lower() for cell in header], []
+    if not {"pixel value", "class"} <= set(columns):
+        raise UserError(f"{path} has no header. Its first line must be `Pixel Value, Class`.")
+    for row in rows:
+        # Roboflow does not quote commas in names, so spare cells belong to the last column.
+        last = len(columns) - 1
+        cells = dict(zip(columns, [*row[:last], ", ".join(filter(None, row[last:]))], strict=False))
+        value, name = (cells.get(column, "").strip() for column in ("pixel value", "class"))
         if not (value.isdecimal() and int(value) < 2**16 and name):
-            raise UserError(f"{path} has the row {row}. Each row must be a whole pixel value, then a class name.")
-        classes.append((", ".join(name), int(value)))  # Roboflow does not quote commas in names
+            raise UserError(f"{path} has the row {row}. Each row needs a whole pixel value and a class name.")
+        classes.append((name, int(value)))
     return sorted(classes, key=lambda entry: entry[1])
 
 
