@@ -37,7 +37,7 @@ def dataset(root, count, side):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        config, start = (spnet_jax.load_config(*dataset(folder / "many", 100_000, 8)), time.perf_counter())
+        config, start = spnet_jax.load_config(*dataset(folder / "many", 100_000, 8)), time.perf_counter()
         examples = len(open_dataset(config.data).split("train"))
         report(f"index 200,000 files ({examples} training examples)", time.perf_counter() - start)
         for count in (700, 2800):

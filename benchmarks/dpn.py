@@ -39,7 +39,7 @@ def main():
     colors, logits = (jnp.asarray(random.random((1, SIDE, SIDE, c), np.float32)) for c in (3, CLASSES))
     for dtype in ("bfloat16", "float32"):
         model = spnet_jax.create_model("dpn", CLASSES, dtype=dtype, rngs=nnx.Rngs(0))
-        unary, pairwise = (timed_module(model.unary, colors), timed_module(model.refiner, logits, colors))
+        unary, pairwise = timed_module(model.unary, colors), timed_module(model.refiner, logits, colors)
         report(f"b1-b11, {dtype}", unary)
         report(f"b12-b15, {dtype}: {pairwise / unary:.0%} of that", pairwise)
 

@@ -65,7 +65,7 @@ def multiscale_eval(setting):
         padded = cv2.copyMakeBorder(
             cv2.resize(image, (w, h)), top, bottom, left, right, cv2.BORDER_CONSTANT, value=(255 * cases.MEAN).tolist()
         )
-        sums, counts = (np.zeros((*padded.shape[:2], cases.CLASSES)), np.zeros((*padded.shape[:2], 1)))
+        sums, counts = np.zeros((*padded.shape[:2], cases.CLASSES)), np.zeros((*padded.shape[:2], 1))
         for y, x in peers.corners(padded.shape[:2]):
             sums[y : y + CROP, x : x + CROP] += window(padded[y : y + CROP, x : x + CROP])
             counts[y : y + CROP, x : x + CROP] += 1

@@ -40,7 +40,7 @@ def test_native_layouts_read_the_same_from_their_folder_and_from_tfds(name, tmp_
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a network call"))
     expected = generate(name, tmp_path / "files")
     spnet("data", "build", name, f"data.root={tmp_path}/files", "--output", tmp_path / "tfds")
-    files, built = (dataset(tmp_path / "files", f"data.name={name}"), dataset(tmp_path / "tfds", "data.name=tfds"))
+    files, built = dataset(tmp_path / "files", f"data.name={name}"), dataset(tmp_path / "tfds", "data.name=tfds")
     assert (len(files.split("train")), len(files.split("val"))) == ((4, 1) if name == "labelme" else (3, 2))
     assert (files.classes, files.colors, set(files.splits)) == (built.classes, built.colors, set(built.splits))
     for split in files.splits:

@@ -112,7 +112,7 @@ def test_banded_loss_equals_the_loss_on_full_size_logits(size, monkeypatch):
     import optax
 
     monkeypatch.setattr(loss, "_BAND_ELEMENTS", 800)
-    logits, labels = (noise(2, *size, 5), np.random.default_rng(0).choice([0, 1, 2, 3, 4, 65535], (2, 29, 37)))
+    logits, labels = noise(2, *size, 5), np.random.default_rng(0).choice([0, 1, 2, 3, 4, 65535], (2, 29, 37))
     class_weights = np.array([1, 2, 3, 0, 5], np.float32)
     weights = np.where(labels < 5, class_weights[labels % 5], 0)
 

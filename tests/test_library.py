@@ -65,7 +65,7 @@ def test_transformations(name, dtype, tolerance):
         pairs = x.reshape(2, 2, *x.shape[1:])
         y, tangent = jax.jvp(f, (x,), (x,))
         gradient = jax.grad(lambda x: jnp.vdot(jax.checkpoint(f)(x), tangent))(x)
-        return (y, jax.vmap(f)(pairs), jax.lax.map(f, pairs), jnp.vdot(tangent, tangent), jnp.vdot(gradient, x))
+        return y, jax.vmap(f)(pairs), jax.lax.map(f, pairs), jnp.vdot(tangent, tangent), jnp.vdot(gradient, x)
 
     y, mapped, scanned, forward, backward = everything(x)
     assert (

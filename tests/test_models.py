@@ -158,7 +158,7 @@ def torch_vgg(tensors, x):
 
 
 def assert_vgg_matches(tensors, source, **widths):
-    vgg, images = (nnx.eval_shape(lambda: DilatedVGG(5, rngs=nnx.Rngs(0), **widths)), noise(1, 75, 83, 3))
+    vgg, images = nnx.eval_shape(lambda: DilatedVGG(5, rngs=nnx.Rngs(0), **widths)), noise(1, 75, 83, 3)
     load_imagenet_weights(vgg.backbone, source)
     expected = torch_output(lambda x: torch_vgg(tensors, x), images)
     assert relative_error(nnx.jit(lambda m, x: m(x))(vgg.backbone, images), expected) < 1e-4

@@ -106,7 +106,7 @@ def test_refiner_equals_numpy(iterations):
 def test_video_context_reads_the_other_frames_along_the_flow():
     (probs, colors), flow = inputs(1, 3, 5, 6), 2 * noise(1, 3, 2, 5, 6, 2)
     refiner = randomize(nn.Refiner(3, window=4, video=True, rngs=nnx.Rngs(0)))
-    b12, maps = (np.asarray(nnx.jit(lambda m: m.triple(probs, colors, flow))(refiner)), np.zeros((3, 5, 6, 3, 3)))
+    b12, maps = np.asarray(nnx.jit(lambda m: m.triple(probs, colors, flow))(refiner)), np.zeros((3, 5, 6, 3, 3))
     for (t, y, x), step in itertools.product(np.ndindex(3, 5, 6), (-1, 0, 1)):
         if 0 <= t + step < 3:
             maps[t, y, x, step + 1] = b12[0, t + step, *carried(flow, t, step, y, x)]
@@ -135,7 +135,7 @@ def test_stride_approximates_the_full_size_penalty_on_smooth_maps():
 
 
 def test_certain_probabilities_stay_finite():
-    probs, colors = (np.eye(3, dtype=np.float32)[np.arange(36).reshape(1, 6, 6) % 3], inputs(1, 6, 6)[1])
+    probs, colors = np.eye(3, dtype=np.float32)[np.arange(36).reshape(1, 6, 6) % 3], inputs(1, 6, 6)[1]
     refiner = randomize(nn.Refiner(3, window=4, iterations=2, rngs=nnx.Rngs(0)))
 
     def total(refiner, probs):

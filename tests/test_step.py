@@ -132,7 +132,7 @@ def test_plans():
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_lowering_for_accelerators(platform):
-    config, mesh = (load_config(*TINY, *SGD, "precision=bfloat16", "model.width=32"), parallel.make_mesh())
+    config, mesh = load_config(*TINY, *SGD, "precision=bfloat16", "model.width=32"), parallel.make_mesh()
     skeleton = nnx.eval_shape(lambda: build_model(config, 5))
     weights = {name: v.get_value() for name, v in variables_of(skeleton).items()}
     state = jax.eval_shape(lambda w: first_state(skeleton, config, PHASE, w), weights)

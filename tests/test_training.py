@@ -45,7 +45,7 @@ def test_eval_agrees_with_validation_for_the_latest_and_the_best(run, capsys):
 
 
 def test_load_model_takes_the_averaged_weights(run):
-    stored, loaded = (Checkpoints(run).load(30, for_training=True), host_weights_of(spnet_jax.load_model(run)))
+    stored, loaded = Checkpoints(run).load(30, for_training=True), host_weights_of(spnet_jax.load_model(run))
     name = "head.scorer.classifier.kernel"
     np.testing.assert_array_equal(loaded[name], stored.average[name])
     assert (stored.average[name] != stored.weights[name]).any()
@@ -213,7 +213,7 @@ def test_the_full_size_dpn_takes_a_step(tmp_path):
     from tests.test_step import PHASE
 
     config, mesh = spnet_jax.load_config("voc/dpn"), parallel.make_mesh(jax.devices()[:1])
-    model, random = (build_model(config, 21, pretrained=config.model.pretrained), np.random.default_rng(0))
+    model, random = build_model(config, 21, pretrained=config.model.pretrained), np.random.default_rng(0)
     batch = Batch(random.integers(0, 256, (1, 512, 512, 3), np.uint8), random.integers(0, 21, (1, 512, 512), np.uint16))
     state = first_state(model, config, PHASE, host_weights_of(model))
     state, metrics = make_step(model, config, PHASE, np.ones(21, np.float32), mesh)(state, batch)

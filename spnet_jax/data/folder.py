@@ -7,7 +7,7 @@ from etils import epath
 from spnet_jax.data.dataset import Dataset, Example, Item, Split
 from spnet_jax.data.labels import LabelMap
 from spnet_jax.data.layouts import Layout
-from spnet_jax.data.patterns import Match, entries, find
+from spnet_jax.data.patterns import Match, entries, find, spellings
 from spnet_jax.data.split_lists import read_list
 from spnet_jax.errors import UserError, first_few
 
@@ -43,10 +43,8 @@ class _Reader:
         return split == "train"
 
     def index(self, split: str) -> Split:
-        images, mask_sources = (
-            self._files(self.layout.images, split),
-            [self._files(p, split) for p in self.layout.masks],
-        )
+        images = self._files(self.layout.images, split)
+        mask_sources = [self._files(pattern, split) for pattern in self.layout.masks]
         # With several sources, the first is the plain dataset and one of the others must be there.
         if not (self.by_folder or (images and any(mask_sources[1:] or mask_sources))):
             raise self.not_found()
@@ -80,27 +78,25 @@ class _Reader:
         return f"Expected {', '.join(filter(None, patterns))}. {self.layout.help}"
 
     def _ids(self, split: str, images: Files, masks: Files) -> tuple[set[str], list[str]]:
-        listed = self._listed(split, images)
+        """The split's ids, and the faults in its lists."""
+        listed, faults = self._listed(split, images)
         if split == "train" and self.layout.train_on_the_rest:
-            ids, faults = listed or (set(), [])
-            others = [self._listed(other, images) for other in ("val", "test")]
-            return ids.union(masks).difference(*(other[0] for other in others if other)), faults
-        if split == "train" and listed and not self.by_folder:
-            held = self._listed("val", images)
-            if leaked := sorted(listed[0] & held[0]) if held else []:
-                listed[1].append(
-                    f"{self.root} lists {first_few(leaked)} for both train and val. Remove them from one list."
-                )
-        # Where only one of the two is filed by split, the other also holds the other splits' files.
-        filed = [f for f, p in ((images, self.layout.images), (masks, self.layout.masks[0])) if "{split}" in p]
-        return listed or (set[str]().union(*(filed or (images, masks))), [])
+            held = [self._listed(other, images)[0] or () for other in ("val", "test")]
+            return set(masks).union(listed or ()).difference(*held), faults
+        if listed is None:
+            # Where only one of the two is filed by split, the other also holds the other splits' files.
+            filed = [f for f, p in ((images, self.layout.images), (masks, self.layout.masks[0])) if "{split}" in p]
+            return set[str]().union(*(filed or (images, masks))), []
+        if split == "train" and not self.by_folder and (leaked := listed & (self._listed("val", images)[0] or set())):
+            faults.append(f"{self.root} lists {first_few(sorted(leaked))} for both train and val. Keep each in one.")
+        return listed, faults
 
-    def _listed(self, split: str, images: Files) -> tuple[set[str], list[str]] | None:
+    def _listed(self, split: str, images: Files) -> tuple[set[str] | None, list[str]]:
+        """None for a split that has no list."""
         paths = [epath.Path(self.root) / name for name in self._spellings(self.layout.lists or "", split)]
         lists = [read_list(path, images) for path in paths if path.exists()]
-        if not lists:
-            return None
-        return {name for ids, _ in lists for name in ids}, [fault for _, faults in lists for fault in faults]
+        ids = {name for names, _ in lists for name in names} if lists else None
+        return ids, [fault for _, faults in lists for fault in faults]
 
     def _fault(self, name: str, images: list[Match], masks: list[Match], split: str) -> str | None:
         if not masks:
@@ -121,24 +117,9 @@ class _Reader:
         return found
 
     def _spellings(self, pattern: str, split: str) -> list[str]:
-        """The pattern under the first of the layout's folders that has it, for each name of the split."""
-        for folder in self.layout.folders if pattern else ():
-            before, marker, after = (folder + pattern).partition("{split}")
-            parent = before.partition("{id}")[0].rpartition("/")[0]
-            present = [name for name, _ in entries(f"{self.root}/{parent}")] if marker else []
-            if not marker and (epath.Path(self.root) / parent).exists():
-                return [before]
-            start, end = (before[len(parent) :].lstrip("/"), after.partition("/")[0].partition("{id}")[0])
-            whole_name = "{id}" not in after.partition("/")[0]
-            names = {
-                name[len(start) : len(start) + len(alias)]
-                for name in present
-                for alias in SPLIT_NAMES[split]
-                if (name if whole_name else name[: len(start + alias + end)]).lower() == (start + alias + end).lower()
-            }
-            if names:
-                return [(folder + pattern).replace("{split}", name) for name in sorted(names)]
-        return []
+        """The pattern as it stands on disk, under the first of the layout's folders that has it."""
+        found = (spellings(self.root, folder + pattern, SPLIT_NAMES[split]) for folder in self.layout.folders)
+        return next(filter(None, found), []) if pattern else []
 
     def _read(self, image: str, mask: str) -> Example:
         return self.labels.example(_read_bytes(image), _read_bytes(mask), image, mask)

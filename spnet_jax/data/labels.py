@@ -50,7 +50,7 @@ class LabelMap:
         self._of_color = np.append(np.array(list(table.values()), np.uint16)[order], np.uint16(_UNKNOWN))
 
     def example(self, image: bytes, mask: bytes, image_name: object, mask_name: object) -> Example:
-        rgb, labels = (decode_image(image, image_name), self.decode(decode_mask(mask, mask_name), mask_name))
+        rgb, labels = decode_image(image, image_name), self.decode(decode_mask(mask, mask_name), mask_name)
         if rgb.shape[:2] != labels.shape:
             hint = " If the image has an EXIF rotation, the mask must be upright." * (rgb.shape[1::-1] == labels.shape)
             raise UserError(

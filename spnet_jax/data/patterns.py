@@ -3,10 +3,11 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import fsspec
+from etils import epath
 
 from spnet_jax.data.images import EXTENSIONS
 from spnet_jax.files import is_remote
@@ -23,6 +24,18 @@ def normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def spellings(root: str, pattern: str, names: Sequence[str]) -> list[str]:
+    """The pattern with `{split}` filled in by each of `names`, in any case, that stands under `root`."""
+    before, marker, after = pattern.partition("{split}")
+    folder, _, start = before.partition("{id}")[0].rpartition("/")
+    if not marker:
+        return [pattern] if (epath.Path(root) / folder).exists() else []
+    end = ".+".join(map(re.escape, after.partition("/")[0].split("{id}")))
+    expression = re.compile(f"{re.escape(start)}({'|'.join(names)}){end}", re.I)
+    matches = (expression.fullmatch(name) for name, _ in entries(f"{root}/{folder}".rstrip("/")))
+    return sorted({pattern.replace(marker, match[1]) for match in matches if match})
+
+
 def find(root: str, pattern: str) -> dict[str, list[Match]]:
     """Files by id. `{id}` may span folders, and one image extension stands for any, in any case."""
     folder = pattern.partition("{id}")[0].rpartition("/")[0]
@@ -34,7 +47,7 @@ def find(root: str, pattern: str) -> dict[str, list[Match]]:
     endings = "|".join(EXTENSIONS if extension in EXTENSIONS else [re.escape(extension)])
     expression = re.compile(rf"{first}(?P<id>.+){'(?P=id)'.join(later)}\.(?P<extension>{endings})", re.I)
 
-    base, fixed = f"{root}/{folder}".rstrip("/"), len(pattern.replace("{id}", "")) - len(extension)
+    base, fixed = f"{root}/{folder}".rstrip("/"), len(folder + stem.replace("{id}", "/"))
     found: dict[str, list[Match]] = {}
     for name, size in walk(base):
         if match := expression.fullmatch(normal(name)):

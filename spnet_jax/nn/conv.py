@@ -1,6 +1,7 @@
 """Convolution with PyTorch's padding, alone and followed by batch norm."""
 
 from functools import partial
+from typing import Any
 
 import jax
 from flax import nnx
@@ -65,7 +66,7 @@ class Conv(nnx.Module):
 
 
 class ConvNorm(nnx.Module):
-    """A convolution without bias, then batch norm."""
+    """A convolution without bias, then batch norm. `geometry` is its stride and dilation."""
 
     def __init__(
         self,
@@ -73,12 +74,11 @@ class ConvNorm(nnx.Module):
         c_out: int,
         size: int | tuple[int, int],
         *,
-        stride: int = 1,
-        dilation: int = 1,
         zero_scale: bool = False,
         rngs: nnx.Rngs,
+        **geometry: Any,
     ) -> None:
-        self.conv = Conv(c_in, c_out, size, stride=stride, dilation=dilation, rngs=rngs)
+        self.conv = Conv(c_in, c_out, size, rngs=rngs, **geometry)
         self.norm = BatchNorm(c_out, zero_scale=zero_scale, rngs=rngs)
 
     def __call__(self, x: Float[Array, "n h w c_in"]) -> Float[Array, "n new_h new_w c_out"]:

@@ -22,6 +22,7 @@ def convolution(native: Convolution, stride: int, dilation: int, custom_gradient
 
     def forward(x: Array, kernel: Array) -> Array:
         kh, kw, c_in, c_out = kernel.shape
+        # The copies pay off only with bfloat16 products, and with enough channels to sum over.
         if x.dtype != jnp.bfloat16 or stride > 1 or kw * c_in < 32 * kh:
             return native(x, kernel)
         matrix = kernel.transpose(1, 2, 0, 3).reshape(kw * c_in, kh * c_out)
@@ -77,8 +78,9 @@ def _collect(x: Array, axis: int, taps: int, dilation: int) -> Array:
 
 
 def _patches(x: Array, kh: int, kw: int, dilation: int, stride: int) -> Array:
-    rows = jnp.concatenate([_shifted(x, 2, tap, kw, dilation)[:, :, ::stride] for tap in range(kw)], -1)
-    return jnp.concatenate([_shifted(rows, 1, tap, kh, dilation)[:, ::stride] for tap in range(kh)], -1)
+    """The full patch matrix, for the few strided layers."""
+    rows = jnp.concatenate([_shifted(x, _WIDTH, tap, kw, dilation)[:, :, ::stride] for tap in range(kw)], -1)
+    return jnp.concatenate([_shifted(rows, _HEIGHT, tap, kh, dilation)[:, ::stride] for tap in range(kh)], -1)
 
 
 def _transposed(x: Array) -> Array:

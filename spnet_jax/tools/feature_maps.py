@@ -60,7 +60,7 @@ def feature_maps(model: nnx.Module, rgb: np.ndarray, *, gate: bool) -> dict[str,
 
 def draw_feature_maps(model: Any, rgb: np.ndarray, *, gate: bool = False) -> bytes:
     small = shrink(rgb, model.protocol.base_size or 2048)
-    maps, prediction = (feature_maps(model, small, gate=gate), shrink(Predictor(model)(rgb), max(small.shape)))
+    maps, prediction = feature_maps(model, small, gate=gate), shrink(Predictor(model)(rgb), max(small.shape))
     panels = {"Image": small} | {_TITLES[name]: maps[name] for name in _TITLES if name in maps}
     panels["Prediction"] = colorize(prediction, model.colors)
 

@@ -26,7 +26,7 @@ def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
         )
     if snapshot is None:
         return None
-    stored, remedy = (snapshot.info, "choose a new run_dir (model.init_from starts it from this run's weights)")
+    stored, remedy = snapshot.info, "choose a new run_dir (model.init_from starts it from this run's weights)"
     old, new = _settings(stored.config), _settings(wanted.config)
     if changed := [
         f"{key} was {old.get(key)} and is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)

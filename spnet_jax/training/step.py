@@ -48,7 +48,7 @@ def first_state(skeleton: nnx.Module, config: Config, phase: Phase, weights: Wei
 def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh) -> Step:
     """The step gives its state's buffers to the next state."""
     settings, trained = config.train, trained_names(skeleton, phase)
-    optimizer, skeleton = (make_optimizer(settings, phase), _in_training_mode(skeleton, config, phase))
+    optimizer, skeleton = make_optimizer(settings, phase), _in_training_mode(skeleton, config, phase)
 
     def local_loss(params: Weights, others: Weights, batch: Batch, key: jax.Array, total: jax.Array) -> Any:
         """This device's part of the global batch's loss, so that the parts' gradients add up."""
