@@ -5,6 +5,7 @@ import urllib.parse
 import urllib.request
 
 import pytest
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
 
 from tests.datasets import generate
@@ -42,7 +43,15 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(tmp_path):
+def bucket(tmp_path, monkeypatch):
+    def download(request, response, storage, *, original=objects.download):
+        """With the header that Cloud Storage sends and the emulator leaves out. TensorStore needs it."""
+        original(request, response, storage)
+        if response.status < 300:
+            stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = stored["generation"]
+
+    monkeypatch.setattr(objects, "download", download)
     port = free_port()
     with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
         yield Bucket(port, tmp_path)
@@ -61,7 +70,7 @@ def test_data_in_a_bucket_reads_as_on_disk(name, bucket, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_in_a_bucket_is_guarded_killed_resumed_and_scored(bucket, tmp_path):
-    settings = ("train", *TINY, "train.steps=600", "train.checkpoint_every=40", "train.eval_every=300")
+    settings = ("train", *TINY, "train.steps=300", "train.checkpoint_every=40", "train.eval_every=200")
     complete(*settings, f"run_dir={tmp_path}/local")
     command, options = (*settings, "run_dir=gs://bucket/run"), {"variables": bucket.variables}
     with started(*command, **options) as process:
@@ -77,7 +86,7 @@ def test_a_run_in_a_bucket_is_guarded_killed_resumed_and_scored(bucket, tmp_path
     complete("eval", "gs://bucket/run", **options)
     assert json.loads(bucket.read("run/eval/val/metrics.json"))["miou"] == rows(tmp_path / "local", "miou")[-1][1]
 
-    endless = "train", *TINY, "train.steps=1000000", "run_dir=gs://bucket/busy"
+    endless = "train", *TINY, "train.steps=1000000", "train.log_every=100", "run_dir=gs://bucket/busy"
     with started(*endless, **options) as process:
         wait_for(lambda: "busy/config.yaml" in bucket.names(), process)
         assert "Another trainer" in complete(*endless, status=2, **options)

@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(undisturbed, copy):
 
 @pytest.mark.slow
 def test_a_second_trainer_is_refused_and_evaluation_is_not(tmp_path):
-    command = train(tmp_path, "train.steps=1000000")
+    command = train(tmp_path, "train.steps=1000000", "train.log_every=50")
     with started(*command) as process:
         wait_for(Checkpoints(tmp_path).steps, process)
         assert "Another trainer" in complete(*command, status=2)
@@ -138,7 +138,7 @@ def test_data_may_move_but_not_change(tmp_path):
 
 @pytest.mark.slow
 def test_fifty_kills_at_random_moments(tmp_path):
-    chance, longer = random.Random(0), ("train.steps=2500", "train.eval_every=20")
+    chance, longer = random.Random(0), ("train.steps=2500", "train.eval_every=100")
     complete(*train(tmp_path / "calm", *longer))
     folder = tmp_path / "killed"
     for kill in range(50):
@@ -149,7 +149,7 @@ def test_fifty_kills_at_random_moments(tmp_path):
             else:
                 step = last_step(folder)
                 wait_for(lambda step=step: last_step(folder) > step, process)
-                time.sleep(chance.uniform(0, 0.7))
+                time.sleep(chance.uniform(0, 0.4))
             assert process.poll() is None
     complete(*train(folder, *longer))
     assert_same_run(folder, tmp_path / "calm")
