@@ -104,6 +104,9 @@ class Checkpoints:
         complete = self.steps()
         for later in [s for s in self._folders() if s > step]:
             if later not in complete and self._was_cut_short(later):
+                # The marker goes last, or a kill here would make the rest look like damage.
+                for part in [path for path in (self.folder / str(later)).iterdir() if path.is_dir()]:
+                    part.rmtree()
                 (self.folder / str(later)).rmtree()
                 continue
             targets = (self.folder / f"damaged-{later}-{n}" for n in itertools.count(1))

@@ -153,7 +153,7 @@ def test_fifty_kills_at_random_moments(tmp_path):
             assert process.poll() is None
     complete(*train(folder, *longer))
     assert_same_run(folder, tmp_path / "calm")
-    assert len(list((folder / "checkpoints").glob("[0-9]*"))) <= 3
+    assert len(list((folder / "checkpoints").iterdir())) <= 3
 
 
 @pytest.fixture(scope="module")
