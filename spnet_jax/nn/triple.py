@@ -74,19 +74,13 @@ def _window_sums(
     box = np.ones(window, np.float32)
     squares = (((np.arange(window) - window // 2) / window) ** 2).astype(np.float32)
 
-    def down(x: Array, taps: np.ndarray) -> Array:  # (..., h, w, c) → (..., w, c, h)
-        return _filter(jnp.moveaxis(x, -3, -1), taps)
-
-    def across(x: Array, taps: np.ndarray) -> Array:  # (..., w, c, h) → (..., h, w, c)
-        return _filter(x.swapaxes(-1, -3), taps).swapaxes(-1, -2)
-
-    mass = down(probs, box)
-    energy = down(probs * jnp.square(colors).sum(-1, keepdims=True), box)
+    mass = _down(probs, box)
+    energy = _down(probs * jnp.square(colors).sum(-1, keepdims=True), box)
     return [
-        across(mass, box),
-        *(across(down(probs * colors[..., i, None], box), box) for i in range(3)),
-        across(color_weight * energy + position_weight * down(probs, squares), box)
-        + position_weight * across(mass, squares),
+        _across(mass, box),
+        *(_across(_down(probs * colors[..., i, None], box), box) for i in range(3)),
+        _across(color_weight * energy + position_weight * _down(probs, squares), box)
+        + position_weight * _across(mass, squares),
     ]
 
 
@@ -97,14 +91,19 @@ def _distance(sums: list[Array], colors: Array, color_weight: ArrayLike, time_te
     return color_weight * (own * mass - 2 * cross) + time_term * mass + rest
 
 
-def _filter(x: Array, taps: np.ndarray) -> Array:
-    """Correlates the last axis with `taps`, as a banded matrix in tiles that leave out its zeros."""
-    size, before = x.shape[-1], len(taps) // 2
-    rows, tiles = x.reshape(-1, size), []
-    for start in range(0, size, _TILE):
-        stop = min(start + _TILE, size)
-        low, high = max(start - before, 0), min(stop + len(taps) - 1 - before, size)
-        tap = np.arange(low, high)[:, None] - np.arange(start, stop) + before
+def _down(x: Array, taps: np.ndarray) -> Array:
+    """Correlates each column of (..., h, w, c) with `taps`: a banded matrix, in tiles that leave out its zeros."""
+    height, before = x.shape[-3], len(taps) // 2
+    rows, tiles = x.reshape(-1, height, x.shape[-2] * x.shape[-1]), []
+    for start in range(0, height, _TILE):
+        stop = min(start + _TILE, height)
+        low, high = max(start - before, 0), min(stop + len(taps) - 1 - before, height)
+        tap = np.arange(low, high) - np.arange(start, stop)[:, None] + before
         band = np.where((tap >= 0) & (tap < len(taps)), taps.take(tap, mode="clip"), 0)
-        tiles.append(jnp.dot(rows[:, low:high], band, precision=jax.lax.Precision.HIGHEST))
-    return jnp.concatenate(tiles, -1).reshape(x.shape)
+        bands = jnp.broadcast_to(band, (rows.shape[0], *band.shape))
+        tiles.append(jnp.matmul(bands, rows[:, low:high], precision=jax.lax.Precision.HIGHEST))
+    return jnp.concatenate(tiles, 1).reshape(x.shape)
+
+
+def _across(x: Array, taps: np.ndarray) -> Array:
+    return _down(x.swapaxes(-3, -2), taps).swapaxes(-3, -2)
