@@ -7,6 +7,7 @@ import sys
 import time
 
 import jax
+import psutil
 
 
 def median_seconds(function, *arguments, rounds=3):
@@ -22,12 +23,15 @@ def median_seconds(function, *arguments, rounds=3):
 def command(*arguments, **variables):
     """The seconds and the peak gigabytes of `python ARGUMENTS`."""
     start = time.perf_counter()
-    process = subprocess.Popen(
+    process = psutil.Popen(
         [sys.executable, *map(str, arguments)], env=os.environ | variables, stdout=subprocess.DEVNULL
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    peak = 0
+    while process.poll() is None:  # sampled, because the system's own peak starts at the parent's
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    assert process.returncode == 0, arguments
+    return time.perf_counter() - start, peak / 1e9
 
 
 def spnet(*arguments, **variables):
