@@ -49,8 +49,8 @@ def decode_image(data: bytes, name: object) -> np.ndarray:
 def decode_mask(data: bytes, name: object) -> RawMask:
     if data.startswith(b"MATLAB"):
         return RawMask(_decode_matlab(data, name))
-    with _opened(data, name) as image:
-        image.verify()  # a PNG's checksums, which decoding skips
+    with _opened(data, name) as stored:
+        stored.verify()  # a PNG's checksums, which decoding skips
     with _opened(data, name) as stored:
         if stored.format in ("JPEG", "MPO"):
             raise UserError(f"{name} is a JPEG, whose compression changes mask values. Export the masks again as PNG.")
