@@ -154,3 +154,13 @@ def test_lowering_for_accelerators(platform):
         assert not re.search(r"callback|infeed|outfeed|stablehlo\.send|all_gather|all_to_all", program)
         assert not re.search(r"bitcast_convert[^\n]*bf16|LayoutConstraint", program)  # the CPU's convolution
     assert re.search(r"bitcast_convert[^\n]*bf16", traced.lower(lowering_platforms=("cpu",)).as_text())
+
+
+def test_rematerialisation_computes_the_blocks_again():
+    counts = []
+    for remat in (False, True):
+        config, _, step = compiled(4, f"train.remat={remat}")
+        state = first_state(model(), config, PHASE, host_weights_of(model()))
+        program = step.trace(state, batch()).lower(lowering_platforms=("tpu",)).as_text()
+        counts.append(program.count("stablehlo.all_reduce"))
+    assert counts[1] - counts[0] == 16 + 2 + 4  # the forward batch norms of the blocks, their SPMs and the MPM
