@@ -44,6 +44,15 @@ def test_crops_reach_every_edge_in_both_directions():
     assert corners == {10 * y + x for y in range(3) for x in (0, 1, 2, 7, 8, 9)}
 
 
+def test_colour_jitter_changes_colours_and_not_geometry():
+    example = Example(np.full((20, 20, 3), (150, 100, 50), np.uint8), np.arange(400, dtype=np.uint16).reshape(20, 20))
+    plain, jittered = (
+        augment(example, np.random.default_rng(0), AugmentConfig(scale=(1, 1), color_jitter=x), 16) for x in (0, 0.2)
+    )
+    np.testing.assert_array_equal(plain.labels, jittered.labels)
+    assert 0 < np.abs(jittered.image / plain.image - 1).max() < 0.8
+
+
 def take(split, count, *arguments, overrides=()):
     config = load_config("quickstart", "train.batch_size=4", "train.crop_size=16", *overrides)
     with training_batches(split, config, *arguments) as batches:

@@ -10,7 +10,7 @@ import fsspec
 from etils import epath
 
 from spnet_jax.data.images import EXTENSIONS
-from spnet_jax.files import is_remote
+from spnet_jax.files import identity, is_remote
 
 
 class Match(NamedTuple):
@@ -56,11 +56,13 @@ def find(root: str, pattern: str) -> dict[str, list[Match]]:
     return found
 
 
-def walk(folder: str, prefix: str = "") -> Iterator[tuple[str, int]]:
+def walk(folder: str, prefix: str = "", above: tuple[object, ...] = ()) -> Iterator[tuple[str, int]]:
     """The relative name and size of every file, through links, without hidden files and folders."""
+    if (here := identity(folder)) in above:  # a link back to a parent
+        return
     for name, size in entries(folder):
         if size is None:
-            yield from walk(f"{folder}/{name}", f"{prefix}{name}/")
+            yield from walk(f"{folder}/{name}", f"{prefix}{name}/", (*above, here))
         else:
             yield prefix + name, size
 
