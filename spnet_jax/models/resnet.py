@@ -5,10 +5,10 @@ from functools import partial
 from typing import Literal
 
 from flax import nnx
-from jax.nn import relu
 from jax.typing import DTypeLike
 
 from spnet_jax.nn import ConvNorm, SqueezeExcite, StripPoolingModule
+from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, AxisName, feature_map
 from spnet_jax.nn.chain import Chain
 from spnet_jax.nn.conv import side_by_side

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax.nn import relu
 from jax.typing import DTypeLike
 
 from spnet_jax.nn import Conv, upsample
+from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, feature_map
 from spnet_jax.nn.chain import Chain
 from spnet_jax.nn.max_pooling import max_pool

@@ -34,14 +34,14 @@ def convolution(native: Convolution, stride: int, dilation: int, custom_gradient
         if stride > 1:
             patches, unpatch = jax.vjp(lambda x: _patches(x, kh, kw, dilation, stride), x)
             (dx,) = unpatch(_product(grad, _transposed(kernel)).astype(x.dtype))
-            return dx, _product(_transposed(patches), grad).astype(x.dtype).reshape(kernel.shape)
+            return dx, _sum_over_pixels(patches, grad).reshape(kernel.shape)
         # The same steps in reverse, which reverses the order of the taps.
         columns = _spread(grad, _HEIGHT, kh, dilation)
         matrix = kernel[::-1, ::-1].transpose(0, 3, 1, 2).reshape(kh * c_out, kw * c_in)
         dx = _collect(_product(columns, matrix), _WIDTH, kw, dilation)
-        dmatrix = _product(_transposed(_spread(x, _WIDTH, kw, dilation)), columns)
+        dmatrix = _sum_over_pixels(_spread(x, _WIDTH, kw, dilation), columns)
         dkernel = dmatrix.reshape(kw, c_in, kh, c_out).transpose(2, 0, 1, 3)[::-1]
-        return dx.astype(x.dtype), dkernel.astype(x.dtype)
+        return dx.astype(x.dtype), dkernel
 
     if not custom_gradients:
         return forward
@@ -81,6 +81,13 @@ def _patches(x: Array, kh: int, kw: int, dilation: int, stride: int) -> Array:
     """The full patch matrix, for the few strided layers."""
     rows = jnp.concatenate([_shifted(x, _WIDTH, tap, kw, dilation)[:, :, ::stride] for tap in range(kw)], -1)
     return jnp.concatenate([_shifted(rows, _HEIGHT, tap, kh, dilation)[:, ::stride] for tap in range(kh)], -1)
+
+
+def _sum_over_pixels(a: Array, b: Array) -> Array:
+    """(..., i) and (..., j) → (i, j). One of them has to be transposed, so it is the narrower."""
+    if a.shape[-1] > b.shape[-1]:
+        return _transposed(_sum_over_pixels(b, a))
+    return _product(_transposed(a), b).astype(a.dtype)
 
 
 def _transposed(x: Array) -> Array:

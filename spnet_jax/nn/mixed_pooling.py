@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 from flax import nnx
-from jax.nn import relu
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, AxisName, feature_map
 from spnet_jax.nn.conv import ConvNorm, side_by_side
 from spnet_jax.nn.norm import share_statistics

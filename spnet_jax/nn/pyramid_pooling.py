@@ -1,10 +1,10 @@
 """Pyramid pooling (Zhao et al., 2017), which the paper compares the MPM with."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Float
 
+from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, feature_map
 from spnet_jax.nn.conv import ConvNorm, side_by_side
 from spnet_jax.nn.resample import adaptive_pool, upsample
@@ -23,4 +23,4 @@ class PyramidPooling(nnx.Module):
         x = feature_map(x, self.channels)
         pooled = [adaptive_pool(x, (bins, bins)) for bins in BINS]
         levels = side_by_side(*zip(self.levels, pooled, strict=True))
-        return jnp.concatenate([x, *(upsample(jax.nn.relu(y), x.shape[1:3]) for y in levels)], -1)
+        return jnp.concatenate([x, *(upsample(relu(y), x.shape[1:3]) for y in levels)], -1)

@@ -4,6 +4,7 @@ import jax
 from flax import nnx
 from jaxtyping import Float
 
+from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, feature_map
 from spnet_jax.nn.conv import Conv
 
@@ -18,5 +19,5 @@ class SqueezeExcite(nnx.Module):
 
     def __call__(self, x: Array) -> Float[Array, "n h w c"]:
         x = feature_map(x, self.channels)
-        hidden = jax.nn.relu(self.squeeze(x.mean((1, 2), keepdims=True)))
+        hidden = relu(self.squeeze(x.mean((1, 2), keepdims=True)))
         return x * jax.nn.sigmoid(self.to_gate(hidden))

@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, AxisName, feature_map
 from spnet_jax.nn.conv import Conv, ConvNorm, side_by_side
 from spnet_jax.nn.norm import share_statistics
@@ -44,7 +45,7 @@ class StripPoolingModule(nnx.Module):
     def gate(self, x: Float[Array, "n h w c"]) -> Float[Array, "n h w c"]:
         rows, columns = strip_pool(x)
         rows, columns = side_by_side((self.row_conv, rows), (self.column_conv, columns))
-        return jax.nn.sigmoid(self.to_gate(jax.nn.relu(rows + columns)))
+        return jax.nn.sigmoid(self.to_gate(relu(rows + columns)))
 
     def __call__(self, x: Array) -> Float[Array, "n h w c"]:
         x = feature_map(x, self.channels, self.dtype)
