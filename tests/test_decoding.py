@@ -42,6 +42,8 @@ MASKS = {
     "palette of display greys": (with_palette(THREE, [(0,) * 3, (128,) * 3, (255,) * 3]), NAMES, THREE),
     "palette reordered by an optimiser": (with_palette(2 - THREE, [(2,) * 3, (1,) * 3, (0,) * 3]), NAMES, THREE),
     "palette of zeros": (with_palette(THREE, [(0, 0, 0)] * 256), NAMES, THREE),
+    "a class whose display colour is a grey": (voc_mask(TWO * 7), list(map(str, range(150))), TWO * 7),
+    "one class, displayed in black": (with_palette(0 * TWO + 1, [(255, 0, 0), (0, 0, 0)]), NAMES, 0 * TWO + 1),
     "255 is ignored": (
         np.where(PATTERN == 3, 255, THREE).astype(np.uint8),
         NAMES,

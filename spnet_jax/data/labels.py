@@ -98,6 +98,8 @@ class LabelMap:
             return True
         if not palette.any() and used[-1] > 0:  # saved without a palette
             return False
+        if (self._look_up(palette[(palette != palette[:, :1]).any(1)]) == _UNKNOWN).any():
+            return False  # it has colours for display, whichever entries this file uses
         colors, by_index = palette[used], self._of_value[used]
         by_color = self._look_up(colors)
         if len(np.unique(_pack(colors))) < len(used):
