@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from spnet_jax.errors import UserError
 
 MAX_PIXELS = 250_000_000
 EXTENSIONS = ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm")
+_SOFTWARE = "spnet-jax"
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 
 # What each EXIF orientation needs. Pillow's own function also rewrites the EXIF block, and fails on odd tags.
@@ -73,8 +74,15 @@ def encode_png(pixels: np.ndarray, palette: np.ndarray | None = None) -> bytes:
     image, buffer = Image.fromarray(pixels), io.BytesIO()
     if palette is not None:
         image.putpalette(palette.astype(np.uint8).tobytes())
-    image.save(buffer, "PNG", compress_level=3)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", _SOFTWARE)
+    image.save(buffer, "PNG", compress_level=3, pnginfo=text)
     return buffer.getvalue()
+
+
+def is_our_png(data: bytes) -> bool:
+    """Whether `encode_png` wrote it. The tag is looked for as bytes, so that a damaged file has an answer too."""
+    return f"tEXtSoftware\0{_SOFTWARE}".encode() in data
 
 
 def is_plain_rgb(data: bytes) -> bool:

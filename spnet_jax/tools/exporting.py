@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
+from spnet_jax.errors import UserError
 from spnet_jax.files import write_whole
 from spnet_jax.models.dpn import DPN, takes_clips
 from spnet_jax.runs import EXPORT_INFO, EXPORT_WEIGHTS
@@ -23,6 +24,9 @@ def export_safetensors(model: Any, info: Info, folder: epath.Path) -> None:
 
 def export_stablehlo(model: Any, info: Info, path: epath.Path, size: Sequence[int] | None = None) -> None:
     """A serialised `jax.export.Exported` of `model(images)`, with the config beside it."""
+    beside = path.with_name(path.name + ".json")
+    if beside.exists() and b'"format_version"' not in beside.read_bytes():
+        raise UserError(f"{beside} is not an export's config, and would be overwritten. Choose another --output.")
     if size is None and isinstance(model, DPN):  # the triple penalty's tiles depend on the size
         size = (info.config.eval.window or info.config.train.crop_size,) * 2
     batch, *sides = jax.export.symbolic_shape("batch, height, width")
@@ -30,7 +34,7 @@ def export_stablehlo(model: Any, info: Info, path: epath.Path, size: Sequence[in
     shapes = [(batch, 3, *sides, 3), (batch, 3, 2, *sides, 2)] if takes_clips(model) else [(batch, *sides, 3)]
     inputs = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     exported = jax.export.export(jax.jit(model.__call__), platforms=("cpu", "cuda", "tpu"))(*inputs)
-    _describe(info, path.with_name(path.name + ".json"))
+    _describe(info, beside)
     write_whole(path, bytes(exported.serialize()))
 
 

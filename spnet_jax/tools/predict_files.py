@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from spnet_jax.data.class_tables import benchmark_rows
 from spnet_jax.data.clips import neighbours, stack_frames
-from spnet_jax.data.images import EXTENSIONS, decode_image, encode_png
+from spnet_jax.data.images import EXTENSIONS, decode_image, encode_png, is_our_png
 from spnet_jax.data.patterns import normal, walk
 from spnet_jax.errors import UserError
 from spnet_jax.evaluation.predictor import Predictor
@@ -124,3 +124,5 @@ def _protect(files: list[_Input], folders: list[epath.Path]) -> None:
             raise UserError(f"{target} would be both a prediction and an overlay. Rename the input folder `overlays`.")
         if identity(target) in inputs:
             raise UserError(f"Writing {target} would overwrite an input. Choose an --output outside the inputs.")
+        if target.exists() and not is_our_png(target.read_bytes()):
+            raise UserError(f"{target} may be a mask of yours, and would be overwritten. Choose another --output.")
