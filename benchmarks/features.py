@@ -22,7 +22,8 @@ from spnet_jax.history import read_history
 from spnet_jax.runs import build_model
 from spnet_jax.runtime import keep_freed_memory
 from spnet_jax.training.plan import Phase
-from spnet_jax.training.step import first_state, make_step
+from spnet_jax.training.state import first_state
+from spnet_jax.training.step import make_step
 from spnet_jax.weights import weights_of
 
 
@@ -39,27 +40,34 @@ def start(folder):
 
 
 def loop(folder):
+    """One checkpoint interval of a recipe, and its bare step."""
     cases.write_split(folder, "training", cases.SIZES * 4)
     cases.write_split(folder, "validation", cases.SIZES[:1])
-    settings = "camvid/spnet18", "data.name=ade20k", f"data.root={folder}", "model.pretrained=null", "train.steps=80"
-    config, phase, mesh = spnet_jax.load_config(*settings), Phase("joint", 0, 80), parallel.make_mesh()
-    spnet("train", *settings, "train.checkpoint_every=50", f"run_dir={folder}/run")
+    settings = "camvid/spnet18_fast", "data.name=ade20k", f"data.root={folder}", "model.pretrained=null"
+    config, phase, mesh = spnet_jax.load_config(*settings), Phase("joint", 0, 1000), parallel.make_mesh()
+    spnet("train", *settings, "train.steps=270", f"run_dir={folder}/run")
     times = {row["step"]: row["time"] for row in read_history(folder / "run") if "loss" in row}
-    report("a step of spnet train, with JPEG input, logs and a checkpoint in 60", (times[80] - times[20]) / 60)
+    report("a step of spnet train, with JPEG input, logs and a checkpoint", (times[270] - times[20]) / 250)
 
-    model = build_model(config, 150)
+    model, side = build_model(config, 150), config.train.crop_size
     state = parallel.replicate(first_state(model, config, phase, weights_of(model)), mesh)
     step = make_step(model, config, phase, np.ones(150, np.float32), mesh)
-    images, labels = zip(*(cases.scene(240, 240, seed) for seed in range(4)), strict=True)
+    images, labels = zip(*(cases.scene(side, side, seed) for seed in range(4)), strict=True)
     batch = parallel.shard(Batch(np.stack(images), np.stack(labels).astype(np.uint16)), mesh)
 
-    def ten_steps():
+    def twenty_steps():
         nonlocal state
-        for _ in range(10):
+        for _ in range(20):
             state, _ = step(state, batch)
         return state
 
-    report("the bare step", median_seconds(ten_steps) / 10)
+    report("the bare step", median_seconds(twenty_steps) / 20)
+
+
+def peak(folder):
+    a, b = jnp.ones((7200, 3072), "bfloat16"), jnp.ones((3072, 1536), "bfloat16")
+    seconds = median_seconds(partial(jnp.dot, preferred_element_type="float32"), a, b, rounds=9)
+    report(f"a bfloat16 matrix product: {2 * a.size * b.shape[1] / seconds / 1e9:.0f} GFLOP/s", seconds)
 
 
 def modules(folder):
@@ -104,7 +112,7 @@ def predict(folder):
 
 if __name__ == "__main__":
     keep_freed_memory()
-    for group in (start, loop, modules, predict):
+    for group in (start, loop, peak, modules, predict):
         if group.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 group(Path(scratch))

@@ -18,7 +18,8 @@ from spnet_jax.evaluation.scoring import score
 from spnet_jax.runs import build_model
 from spnet_jax.runtime import keep_freed_memory
 from spnet_jax.training.plan import Phase
-from spnet_jax.training.step import first_state, make_step
+from spnet_jax.training.state import first_state
+from spnet_jax.training.step import make_step
 from spnet_jax.weights import bind, weights_of
 
 

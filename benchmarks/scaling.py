@@ -16,7 +16,8 @@ from spnet_jax.data.pipeline import Batch
 from spnet_jax.nn import Conv
 from spnet_jax.runs import build_model
 from spnet_jax.training.plan import Phase
-from spnet_jax.training.step import first_state, make_step
+from spnet_jax.training.state import first_state
+from spnet_jax.training.step import make_step
 from spnet_jax.weights import weights_of
 
 # A TPU v4 chip's published peaks, and our assumptions about how much of them a step reaches.

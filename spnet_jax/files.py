@@ -19,10 +19,15 @@ def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
+def resolve(path: PathLike) -> str:
+    """Its full name. A stored config may name a bucket that this machine cannot open."""
+    return os.fspath(path).rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
 def absolute(path: PathLike) -> epath.Path:
     if is_remote(path) and not (os.fspath(path).startswith("gs://") and find_spec("gcsfs")):
         raise UserError(f"Cannot open {path}. Use a local path, or a gs:// one with the `gcs` extra installed.")
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    return epath.Path(resolve(path))
 
 
 def read_text(path: epath.Path) -> str:

@@ -18,9 +18,6 @@ from spnet_jax.weights import bind, require_match, weights_of
 Which = Literal["latest", "best"] | int
 EXPORT_INFO, EXPORT_WEIGHTS = "config.json", "model.safetensors"
 
-_VGG_KEYS = {"width", "fc_width"}
-_SPNET_KEYS = {"stem", "width", "output_stride", "gate", "placement", "head", "mpms", "branches", "neutral_start"}
-
 
 def build_model(config: Config, num_classes: int, *, pretrained: str | None = None) -> nnx.Module:
     settings = config.model
@@ -29,14 +26,17 @@ def build_model(config: Config, num_classes: int, *, pretrained: str | None = No
             "model.name is custom, so only your own code can build the model. In Python, call "
             "spnet_jax.train(config, model) or spnet_jax.load_model(run_dir, model=model)."
         )
+    if settings.name == "dpn":
+        options = settings.model_dump(include={"width", "fc_width", "refiner"})
+    else:
+        options = settings.model_dump(exclude={"name", "pretrained", "init_from", "fc_width"})
     return create_model(
         settings.name,
         num_classes,
         rngs=nnx.Rngs(config.seed),
         pretrained=pretrained,
         dtype=config.precision,
-        refiner=settings.refiner.model_dump() if settings.refiner else None,
-        **settings.model_dump(include=_VGG_KEYS if settings.name == "dpn" else _SPNET_KEYS),
+        **options,
     )
 
 

@@ -9,7 +9,7 @@ from spnet_jax.config import Config
 from spnet_jax.errors import UserError
 from spnet_jax.weights import Weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NewerFormatError(UserError):
@@ -23,6 +23,7 @@ class Info(BaseModel):
     classes: tuple[str, ...]
     colors: tuple[tuple[int, int, int], ...]
     data_fingerprint: str | None = None
+    holdout_edge: str | None = None
     checksums: dict[str, int] = {}
 
     @classmethod
@@ -33,7 +34,8 @@ class Info(BaseModel):
                 f"{source} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade spnet-jax."
             )
-        return cls.model_validate(content)
+        # Version 2 only adds keys, whose defaults are what version 1 did.
+        return cls.model_validate(content | {"format_version": FORMAT_VERSION})
 
 
 @dataclass(frozen=True)

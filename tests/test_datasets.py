@@ -142,6 +142,9 @@ def test_lists_as_users_save_them(tmp_path):
     write(tmp_path / "valid.txt", "d\n")
     with pytest.raises(UserError, match="d for both train and val"):
         dataset(tmp_path, *FOLDER, "data.lists={split}.txt").split("train")
+    write(tmp_path / "test.txt", "d\n")
+    with pytest.raises(UserError, match="d for both test and train"):
+        dataset(tmp_path, *FOLDER, "data.lists={split}.txt").split("test")
     write(tmp_path / "valid.txt", "e\nlost\n")
     with pytest.raises(UserError, match=r"valid\.txt, line 2.*lost"):
         dataset(tmp_path, *FOLDER, "data.lists={split}.txt").split("val")
@@ -172,6 +175,16 @@ def test_the_held_out_share_is_fixed(tmp_path):
     data = dataset(folder(tmp_path, map(str, range(20))), *FOLDER)
     expected = sorted(map(str, range(20)), key=lambda name: hashlib.sha256(f"0:'{name}'".encode()).digest())[:2]
     assert ids(data, "val") == sorted(expected) and len(ids(data, "train")) == 18 and len(set(ids(data))) == 20
+
+
+def test_added_files_never_bring_trained_ones_into_a_runs_validation(tmp_path):
+    root, run = folder(tmp_path / "data", map(str, range(50))), tmp_path / "run"
+    spnet("train", *TINY, "train.steps=2", "data.name=folder", *FOLDER, f"data.root={root}", f"run_dir={run}")
+    trained = set(ids(dataset(root, *FOLDER), "train"))
+    afresh = set(ids(dataset(folder(root, map(str, range(50, 100))), *FOLDER), "val"))
+    assert afresh & trained
+    spnet("eval", run)
+    assert json.loads((run / "eval/val/metrics.json").read_text())["images"] == len(afresh - trained)
 
 
 def test_roboflows_copies_of_an_image_stay_on_one_side(tmp_path):

@@ -1,7 +1,7 @@
 """What each released format version stored must open, whole, for ever. Never regenerate these files.
 
-Each archive holds a `run` of a tiny SPNet with a refiner, stopped at step 3 of 4, its `export`, and
-`expected.npz`: the logits for `images`, and the loss of step 4.
+Each archive holds a `run` of a tiny SPNet with a refiner (from version 2 also a decoder and the IoU loss),
+stopped at step 3 of 4, its `export`, and `expected.npz`: the logits for `images`, and the loss of step 4.
 """
 
 import shutil

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spnet_jax import nn
+from spnet_jax.nn.max_pooling import max_pool
 from spnet_jax.training import loss
 from tests.support import noise, randomize, relative_error
 
@@ -124,3 +125,29 @@ def test_banded_loss_equals_the_loss_on_full_size_logits(size, monkeypatch):
 
     for ours, theirs in zip(*(jax.jit(jax.value_and_grad(f))(logits) for f in (actual, expected)), strict=True):
         assert relative_error(ours, theirs) < 1e-5
+
+
+def test_soft_iou_loss_compares_each_logit_with_the_label_under_it():
+    logits, labels = noise(2, 3, 4, 5), np.random.default_rng(0).choice([0, 1, 2, 4, 65535], (2, 9, 13))
+    weights = np.float32(labels < 4)  # class 3 is absent, and class 4 has no weight
+    under = labels[:, ::4, ::4]
+    probs, truth = np.asarray(jax.nn.softmax(logits))[under < 4], under[under < 4]
+    ious = [probs[truth == c, c].sum() / ((truth == c).sum() + probs[truth != c, c].sum()) for c in range(3)]
+    assert loss.soft_iou_loss(logits, labels, weights) == pytest.approx(1 - np.mean(ious), rel=1e-5)
+    value, gradient = jax.value_and_grad(loss.soft_iou_loss)(logits, labels, 0 * weights)
+    assert value == 0 and not gradient.any()
+
+
+@given(st.integers(2, 12), st.integers(2, 12), st.sampled_from([2, 3]))
+def test_max_pooling_and_its_gradient_equal_xlas_even_in_ties(h, w, size):
+    def expected(x, size):
+        edge = ((size - 1) // 2,) * 2
+        window, padding = (1, size, size, 1), [(0, 0), edge, edge, (0, 0)]
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, (1, 2, 2, 1), padding)
+
+    def with_gradient(function):
+        y, backward = jax.vjp(lambda x: function(x, size), noise(2, h, w, 3).round())
+        return y, *backward(noise(*y.shape, seed=1))
+
+    for ours, theirs in zip(*(jax.jit(with_gradient, static_argnums=0)(f) for f in (max_pool, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from glob import glob
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_the_folder_config_reads_what_it_says(tmp_path, monkeypatch):
 def test_commands_run(page, folder, tmp_path):
     """With the tiny model and two steps. Blocks marked `console` need data or hardware that tests lack."""
     for words in commands(ROOT / "docs" / page, "sh"):
+        words = [name for word in words for name in glob(word) or [word]]  # as a shell would
         spnet(*words, *((*TINY[1:], "model.pretrained=null", "train.steps=3") if words[0] == "train" else ()))
     assert list(tmp_path.glob("predictions/*.png"))
 

@@ -68,6 +68,17 @@ def test_output_strides(depth, stride, last_stage):
     assert jax.eval_shape(lambda x: build()(x), noise(2, 64, 64, 3))[-1].shape[1] == 64 // stride
 
 
+@pytest.mark.parametrize(("head", "stride"), [("mixed", 8), ("mixed", 16), ("pyramid", 32)])
+def test_a_decoder_scores_at_stride_4(head, stride):
+    def logits(images):
+        options = {"head": head, "output_stride": stride, "decoder": True}
+        model = spnet_jax.create_model("spnet18", 7, rngs=nnx.Rngs(0), **options)
+        return model(images), *model.training_logits(images)
+
+    whole, main, _ = jax.eval_shape(logits, noise(2, 65, 41, 3))
+    assert (whole.shape, main.shape) == ((2, 65, 41, 7), (2, 17, 11, 7))
+
+
 def abstract(name, **options):
     return nnx.eval_shape(lambda: spnet_jax.create_model(name, 5, rngs=nnx.Rngs(0), **options))
 

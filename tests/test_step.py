@@ -15,7 +15,8 @@ from spnet_jax.evaluation.kernels import window_function
 from spnet_jax.runs import build_model
 from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase, plan
-from spnet_jax.training.step import first_state, make_step, trained_names
+from spnet_jax.training.state import first_state, trained_names
+from spnet_jax.training.step import make_step
 from spnet_jax.weights import host_weights_of, variables_of
 from tests.support import TINY, noise, randomize, relative_error
 
@@ -73,6 +74,12 @@ def statistics():
 
 def test_one_device_equals_four():
     assert_same_run(train(1), train(4))
+
+
+def test_the_iou_loss_covers_the_batch_of_all_devices():
+    alone = train(1, "train.iou_weight=2")
+    assert_same_run(alone, train(4, "train.iou_weight=2"))
+    assert 1.5 < alone[0][0] - train(1)[0][0] < 2  # random guesses among five classes have an IoU near 1/9
 
 
 def test_accumulation_does_not_depend_on_the_devices_or_on_rematerialisation():

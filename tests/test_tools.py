@@ -56,6 +56,29 @@ def test_predict_loses_nothing(run, tmp_path, capsys):
     assert (contents(tmp_path / "y"), (tmp_path / "turned.png").read_bytes()) == before
 
 
+def test_predict_replaces_its_own_files_but_no_mask(run, tmp_path, capsys):
+    image, mask = save(tmp_path / "a.jpg", photo()), save(tmp_path / "masks/a.png", np.ones((24, 32), np.uint8))
+    assert "may be a mask of yours" in refused(capsys, "predict", run, image, "--output", mask.parent)
+    assert np.asarray(Image.open(mask)).all()
+    for height in (20, 24):
+        spnet("predict", run, save(image, photo(height)), "--output", tmp_path / "out", "--overlay")
+        assert Image.open(tmp_path / "out/a.png").height == height
+
+
+def test_an_export_leaves_a_users_json_alone(run, tmp_path, capsys):
+    path = write(tmp_path / "model.json", "{}")
+    assert "overwritten" in refused(capsys, "export", run, "--format", "stablehlo", "--output", tmp_path / "model")
+    assert path.read_text() == "{}"
+
+
+def test_an_export_from_a_bucket_opens_without_the_gcs_extra(run, tmp_path, monkeypatch, capsys):
+    spnet("export", run, "--output", tmp_path)
+    write(tmp_path / "config.json", (tmp_path / "config.json").read_text().replace(str(run), "gs://bucket/run"))
+    monkeypatch.setattr("spnet_jax.files.find_spec", lambda name: None)
+    assert spnet_jax.load_model(tmp_path).classes[-1] == "wire"
+    assert "`gcs` extra" in refused(capsys, "eval", tmp_path, "data.name=camvid", "data.root=gs://bucket/data")
+
+
 class Constant(nnx.Module):
     def __init__(self, classes):
         self.classes, self.colors = tuple(classes), ((0, 0, 0),) * len(classes)

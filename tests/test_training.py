@@ -126,6 +126,16 @@ def test_fine_tuning_on_other_classes_keeps_all_but_the_classifiers(run, tmp_pat
         assert new["head.scorer.classifier.bias"].shape == (3,)
 
 
+def test_fine_tuning_can_add_a_decoder_unless_the_network_stays_frozen(run):
+    old, settings = Checkpoints(run).load_latest().weights, (*TINY, f"model.init_from={run}", "model.decoder=true")
+    new = initial_weights(spnet_jax.load_config(*settings), spnet_jax.load_model(run).classes, None)
+    kept = {name for name in new if np.array_equal(old.get(name), new[name])}
+    assert kept == {name for name in old if "classifier" not in name} and len(new) > len(old)
+    frozen = spnet_jax.load_config(*settings, "model.refiner={}", "train.stages.context.share=1")
+    with pytest.raises(spnet_jax.UserError, match=r"model\.decoder=false"):
+        initial_weights(frozen, tuple("abcde"), None)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -209,7 +219,8 @@ def test_the_full_size_dpn_takes_a_step(tmp_path):
 
     from spnet_jax.data.pipeline import Batch
     from spnet_jax.runs import build_model
-    from spnet_jax.training.step import first_state, make_step
+    from spnet_jax.training.state import first_state
+    from spnet_jax.training.step import make_step
     from tests.test_step import PHASE
 
     config, mesh = spnet_jax.load_config("voc/dpn"), parallel.make_mesh(jax.devices()[:1])

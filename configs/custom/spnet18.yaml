@@ -2,17 +2,21 @@
 model:
   name: spnet18
   pretrained: timm/resnet18.tv_in1k
+  output_stride: 16
+  decoder: true
 train:
   steps: 4000
   batch_size: 8
-  crop_size: 320
+  crop_size: 321  # this and eval.window are 16k + 1, which the decoder needs to be at its best
   optimizer: adamw
   learning_rate: 2e-4
   gate_rate: 10
   weight_decay: 0.01
   warmup_steps: 50
-  class_weights: balanced
+  iou_weight: 1
+  average_decay: 0.99
   checkpoint_every: 250
   eval_every: 1000
 eval:
-  window: 480
+  window: 481
+  flip: true

@@ -5,10 +5,11 @@ from typing import Any
 
 from spnet_jax import parallel
 from spnet_jax.cli.opening import open_run
+from spnet_jax.data.clips import examples_for
 from spnet_jax.data.sources import open_dataset
 from spnet_jax.errors import UserError, first_few
 from spnet_jax.evaluation.predictor import Predictor
-from spnet_jax.evaluation.scoring import examples_for, score
+from spnet_jax.evaluation.scoring import score
 from spnet_jax.files import absolute, write_json, write_whole
 from spnet_jax.history import read_history
 from spnet_jax.tools.report import percent, render_report
@@ -16,13 +17,14 @@ from spnet_jax.tools.report import percent, render_report
 
 def run(arguments: Namespace) -> None:
     model, config, info = open_run(arguments.run_dir, arguments.checkpoint, arguments.overrides, join=True)
-    dataset = open_dataset(config.data)
+    same_holdout = all(getattr(config.data, k) == getattr(info.config.data, k) for k in ("holdout", "holdout_seed"))
+    dataset = open_dataset(config.data, info.holdout_edge if same_holdout else None)
     if dataset.classes != info.classes:
         raise UserError(
             f"{dataset.origin} has the classes {first_few(dataset.classes)}, but the run was trained on "
             f"{first_few(info.classes)}. Give it data with the same classes in the same order."
         )
-    split, predictor = examples_for(config, dataset, config.eval.split), Predictor(model)
+    split, predictor = examples_for(model, dataset, config.eval.split), Predictor(model)
     result = score(predictor, split, info.classes)
     if not parallel.is_leader():
         return

@@ -14,13 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from spnet_jax.files import absolute
+from spnet_jax.files import resolve
 from spnet_jax.models.factory import ModelName
 from spnet_jax.models.heads import Head
 from spnet_jax.models.resnet import Gate, Placement, Stem
 from spnet_jax.nn.mixed_pooling import Branches
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(absolute(path)))]
+Location = Annotated[str, Field(min_length=1), AfterValidator(resolve)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=8, le=16384)]
 Scale = Annotated[float, Field(gt=0, le=16)]
@@ -74,6 +74,8 @@ class ModelConfig(Section):
     """MPMs in the mixed head."""
     branches: Branches = "both"
     """Each MPM's branches: `both`, `short_range` or `long_range`."""
+    decoder: bool = False
+    """Adds the detail of the first two stages, and so scores at stride 4. It is not in the paper."""
     neutral_start: bool = True
     """Starts SPMs and MPMs so that they add no noise to pretrained features."""
     refiner: RefinerConfig | None = None
@@ -161,6 +163,8 @@ class TrainConfig(Section):
     """Multiplies the rate of the triple penalty's two weights."""
     aux_weight: NonNegativeFloat = 0.4
     """The weight of the auxiliary head's loss."""
+    iou_weight: NonNegativeFloat = 0.0
+    """The weight of a soft IoU loss on the main logits, which counts every class alike."""
     class_weights: Literal["balanced"] | tuple[NonNegativeFloat, ...] | None = None
     """One weight for each class, or `balanced` for `1 / ln(1.02 + frequency)`."""
     stages: StagesConfig | None = None
@@ -252,7 +256,3 @@ class Config(Section):
         if self.train.stages and not (self.model.refiner or self.model.name in ("dpn", "custom")):
             raise ValueError("train.stages needs a refiner: set model.refiner={}, or train.stages=null")
         return self
-
-    @property
-    def video(self) -> bool:
-        return self.model.refiner is not None and self.model.refiner.video

@@ -9,8 +9,9 @@ from functools import partial
 import cv2
 import numpy as np
 
-from spnet_jax.data.dataset import Example, Item, Split
+from spnet_jax.data.dataset import Dataset, Example, Item, Split
 from spnet_jax.errors import UserError
+from spnet_jax.models.dpn import takes_clips
 
 
 def neighbours(ids: Sequence[str]) -> list[tuple[int, int]]:
@@ -31,6 +32,11 @@ def neighbours(ids: Sequence[str]) -> list[tuple[int, int]]:
             if b - a <= 2 * usual:
                 after[earlier], before[later] = later, earlier
     return list(zip(before, after, strict=True))
+
+
+def examples_for(model: object, dataset: Dataset, name: str) -> Split:
+    """A split as the model reads it."""
+    return as_clips(dataset.split(name)) if takes_clips(model) else dataset.split(name)
 
 
 def as_clips(split: Split) -> Split:

@@ -1,9 +1,8 @@
 """What every source of data provides: classes, and splits of decoded examples."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +57,7 @@ class Dataset:
     splits: Mapping[str, Callable[[], Split]]  # each is indexed when first asked for
     origin: str  # for messages
     unlabelled: tuple[str, ...] = ()
+    holdout_edge: str | None = None  # if `val` was taken out of `train`
 
     def split(self, name: str) -> Split:
         """A split that is known to be whole and not empty."""
@@ -75,25 +75,6 @@ class Dataset:
             more = f" `spnet data check` lists {len(split.faults) - 1} more." * (len(split.faults) > 1)
             raise UserError(split.faults[0] + more)
         return split
-
-    def with_holdout(self, share: float, seed: int, source_of: Callable[[str], str] = str) -> "Dataset":
-        """Takes `val` out of `train` if there is none. Items with the same source stay together."""
-        if "val" in self.splits or "train" not in self.splits:
-            return self
-        whole = self.splits["train"]()
-        sources = {source_of(item.id) for item in whole.items}
-        if len(sources) < 2:
-            return self
-        ranked = sorted(sources, key=lambda name: hashlib.sha256(f"{seed}:{name!a}".encode()).digest())
-        held = set(ranked[: min(max(round(share * len(ranked)), 1), len(ranked) - 1)])
-        train = Split([item for item in whole.items if source_of(item.id) not in held], whole.faults)
-        val = Split([item for item in whole.items if source_of(item.id) in held])
-        logging.getLogger(__name__).info(
-            "No split is called val, valid or validation, so %d of %d training examples are held out.",
-            len(val),
-            len(whole),
-        )
-        return replace(self, splits={**self.splits, "train": lambda: train, "val": lambda: val})
 
 
 def default_color(index: int) -> Color:

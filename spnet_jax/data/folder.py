@@ -87,8 +87,12 @@ class _Reader:
             # Where only one of the two is filed by split, the other also holds the other splits' files.
             filed = [f for f, p in ((images, self.layout.images), (masks, self.layout.masks[0])) if "{split}" in p]
             return set[str]().union(*(filed or (images, masks))), []
-        if split == "train" and not self.by_folder and (leaked := listed & (self._listed("val", images)[0] or set())):
-            faults.append(f"{self.root} lists {first_few(sorted(leaked))} for both train and val. Keep each in one.")
+        other = "val" if split == "train" else "train"
+        apart = self.by_folder or self.layout.train_on_the_rest
+        if split != "val" and not apart and (leaked := listed & (self._listed(other, images)[0] or set())):
+            faults.append(
+                f"{self.root} lists {first_few(sorted(leaked))} for both {split} and {other}. Keep each in one."
+            )
         return listed, faults
 
     def _listed(self, split: str, images: Files) -> tuple[set[str] | None, list[str]]:

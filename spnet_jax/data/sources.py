@@ -8,17 +8,19 @@ from spnet_jax.config import DataConfig
 from spnet_jax.data import shapes
 from spnet_jax.data.dataset import Color, Dataset
 from spnet_jax.data.folder import open_folder
+from spnet_jax.data.holdout import with_holdout
 from spnet_jax.data.labels import LabelMap, user_labels
 from spnet_jax.data.layouts import LAYOUTS, Layout
 from spnet_jax.errors import UserError
+from spnet_jax.files import absolute
 
 _BENCHMARKS = ("ade20k", "cityscapes", "pascal_context", "voc", "voc_aug", "camvid")
 
 
-def open_dataset(config: DataConfig) -> Dataset:
+def open_dataset(config: DataConfig, holdout_edge: str | None = None) -> Dataset:
     if config.name == "shapes":
         return shapes.open_shapes()
-    if config.root is None or not epath.Path(config.root).is_dir():
+    if config.root is None or not absolute(config.root).is_dir():
         cause = f"There is no folder {config.root}." if config.root else "data.root is not set."
         known = LAYOUTS.get(config.name)
         hint = f" It must hold {known.images} and {known.masks[0]}. {known.help}" if known else ""
@@ -26,12 +28,12 @@ def open_dataset(config: DataConfig) -> Dataset:
     if config.name == "tfds":
         from spnet_jax.data.tfds_reader import open_tfds  # TFDS takes seconds to import
 
-        return open_tfds(config).with_holdout(config.holdout, config.holdout_seed)
+        return with_holdout(open_tfds(config), config, holdout_edge)
     layout = _layout(config)
     dataset = open_folder(config.root, layout, _labels(config, layout))
     if config.name in _BENCHMARKS:  # a missing split of theirs is a fault, not a reason to make one up
         return dataset
-    return dataset.with_holdout(config.holdout, config.holdout_seed, layout.source_of)
+    return with_holdout(dataset, config, holdout_edge, layout.source_of)
 
 
 def classes_of(config: DataConfig) -> tuple[tuple[str, ...], tuple[Color, ...]]:

@@ -10,9 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from spnet_jax import parallel
-from spnet_jax.config import Config
-from spnet_jax.data.clips import as_clips
-from spnet_jax.data.dataset import Dataset, Split
+from spnet_jax.data.dataset import Split
 from spnet_jax.evaluation.metrics import Tally
 from spnet_jax.evaluation.predictor import Predictor
 from spnet_jax.threads import map_ahead
@@ -25,11 +23,6 @@ class Result:
 
     def scores(self) -> dict[str, Any]:
         return self.tally.scores() | {"images": len(self.image_accuracy)}
-
-
-def examples_for(config: Config, dataset: Dataset, name: str) -> Split:
-    """A split as the config's model reads it."""
-    return as_clips(dataset.split(name)) if config.video else dataset.split(name)
 
 
 def score(

@@ -47,7 +47,7 @@ def create_model(
             load_imagenet_weights(unary.backbone, pretrained)
         return DPN(unary, Refiner(num_classes, dtype=dtype, rngs=rngs, **refiner or {}), sigmoid=True)
 
-    head = {key: options.pop(key) for key in ("head", "mpms", "branches") if key in options}
+    head = {key: options.pop(key) for key in ("head", "mpms", "branches", "decoder") if key in options}
     backbone = DilatedResNet(int(name.removeprefix("spnet")), dtype=dtype, rngs=rngs, **options)
     if pretrained is not None:
         load_imagenet_weights(backbone, pretrained)

@@ -32,27 +32,31 @@ class SPNet(nnx.Module):
         head: Head = "mixed",
         mpms: int = 2,
         branches: Branches = "both",
+        decoder: bool = False,
         neutral_start: bool = True,
         axis_name: AxisName = None,
         rngs: nnx.Rngs,
     ) -> None:
-        *_, middle, last = backbone.widths
+        *early, middle, last = backbone.widths
+        if decoder and not early:
+            raise ValueError("A decoder needs a backbone that gives three or more maps.")
+        early = early if decoder else []
         self.backbone = backbone
         self.head = (
-            PyramidHead(last, num_classes, rngs=rngs)
+            PyramidHead(last, num_classes, early, rngs=rngs)
             if head == "pyramid"
             else MixedPoolingHead(
-                last, num_classes, mpms=mpms, branches=branches, neutral_start=neutral_start, rngs=rngs
+                last, num_classes, early, mpms=mpms, branches=branches, neutral_start=neutral_start, rngs=rngs
             )
         )
         self.aux_head = Scorer(middle, middle // 4, num_classes, rngs=rngs)
         share_statistics(self, axis_name)
 
     def __call__(self, images: Array) -> Array:
-        logits = self.head(self.backbone(images)[-1])
-        return upsample(logits.astype(jnp.float32), images.shape[1:3])
+        *early, _, last = self.backbone(images)
+        return upsample(self.head(last, early).astype(jnp.float32), images.shape[1:3])
 
     def training_logits(self, images: Array) -> list[Array]:
         """The main and the auxiliary logits, not yet upsampled: the loss does that in pieces."""
-        *_, middle, last = self.backbone(images)
-        return [self.head(last), self.aux_head(middle)]
+        *early, middle, last = self.backbone(images)
+        return [self.head(last, early), self.aux_head(middle)]

@@ -1,6 +1,7 @@
 """Layers. Feature maps are NHWC, weights are float32, and a layer computes in its input's type."""
 
 from spnet_jax.nn.conv import Conv, ConvNorm, conv2d
+from spnet_jax.nn.decoder import Decoder
 from spnet_jax.nn.dropout import ChannelDropout
 from spnet_jax.nn.label_context import LabelContext, block_minimum
 from spnet_jax.nn.mixed_pooling import MixedPoolingModule
@@ -17,6 +18,7 @@ __all__ = [
     "ChannelDropout",
     "Conv",
     "ConvNorm",
+    "Decoder",
     "LabelContext",
     "MixedPoolingModule",
     "PyramidPooling",

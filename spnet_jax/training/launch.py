@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from spnet_jax import parallel
 from spnet_jax.checkpoints import Checkpoints
 from spnet_jax.config import Config, TrainConfig, override
+from spnet_jax.data.clips import examples_for
 from spnet_jax.data.sources import open_dataset
 from spnet_jax.errors import UserError
-from spnet_jax.evaluation.scoring import examples_for
 from spnet_jax.files import absolute
 from spnet_jax.history import read_history, scores_of
 from spnet_jax.models import DPN
@@ -41,13 +41,21 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
     if model is not None:
         config = override(config, "model.name=custom")
     dataset = open_dataset(config.data)
-    split, validation = examples_for(config, dataset, "train"), examples_for(config, dataset, "val")
-    phases, classes = plan(config.train, len(split)), len(dataset.classes)
+    classes = len(dataset.classes)
     skeleton = nnx.eval_shape(lambda: build_model(config, classes)) if model is None else model
+    split, validation = examples_for(skeleton, dataset, "train"), examples_for(skeleton, dataset, "val")
+    phases = plan(config.train, len(split))
     if config.train.stages and not isinstance(skeleton, DPN):
         raise UserError("train.stages needs a DPN. Wrap the model in one, or set train.stages=null.")
     fingerprint = "".join(dataset.split(name).fingerprint() for name in ("train", "val"))
-    info = Info(step=0, config=config, classes=dataset.classes, colors=dataset.colors, data_fingerprint=fingerprint)
+    info = Info(
+        step=0,
+        config=config,
+        classes=dataset.classes,
+        colors=dataset.colors,
+        data_fingerprint=fingerprint,
+        holdout_edge=dataset.holdout_edge,
+    )
 
     with ExitStack() as stack:
         confirm = stack.enter_context(sole_trainer(absolute(config.run_dir))) if parallel.is_leader() else None

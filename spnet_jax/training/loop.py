@@ -24,8 +24,8 @@ from spnet_jax.stopping import Stopped, StopSignal
 from spnet_jax.training.optimizer import learning_rate
 from spnet_jax.training.plan import Phase
 from spnet_jax.training.recorder import Recorder, diverged
-from spnet_jax.training.state import TrainState, restore_optimizer
-from spnet_jax.training.step import first_state, fresh_optimizer, make_step
+from spnet_jax.training.state import TrainState, first_state, fresh_optimizer, restore_optimizer
+from spnet_jax.training.step import make_step
 from spnet_jax.weights import bind
 
 _logger = logging.getLogger(__name__)

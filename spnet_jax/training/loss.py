@@ -1,10 +1,11 @@
-"""Cross entropy on upsampled logits, without ever holding them at full size."""
+"""Losses on coarse logits, which never hold them at the size of the labels."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float, Integer
 
-from spnet_jax.nn.arrays import Array
+from spnet_jax.nn.arrays import Array, AxisName
 from spnet_jax.nn.resample import bilinear_matrix
 
 _BAND_ELEMENTS = 2**21  # full-size logits alive at a time, for each image
@@ -25,6 +26,27 @@ def cross_entropy_sum(
     if logits.shape[:3] == labels.shape:
         return _loss_and_gradient(logits, labels[..., None], weights[..., None], axis=-1)[0]
     return _upsampled(logits, labels, weights)
+
+
+def soft_iou_loss(
+    logits: Float[Array, "n h w classes"],
+    labels: Integer[Array, "n height width"],
+    weights: Float[Array, "n height width"],
+    axis_name: AxisName = None,
+) -> Float[Array, ""]:
+    """One minus the mean IoU of probabilities, over the classes that the batch holds on all of `axis_name`.
+
+    Each logit is compared with the label under it, so nothing is upsampled. Pixels of no weight are left out.
+    """
+    rows, columns = (np.linspace(0, labels.shape[i] - 1, logits.shape[i]).round().astype(int) for i in (1, 2))
+    scored = weights[:, rows][:, :, columns, None] > 0
+    truth = scored * jax.nn.one_hot(labels[:, rows][:, :, columns], logits.shape[-1])
+    predicted = scored * jax.nn.softmax(logits.astype(jnp.float32))
+    sums = jnp.stack([x.sum((0, 1, 2)) for x in (truth * predicted, truth, predicted)])
+    shared, true_area, predicted_area = sums if axis_name is None else jax.lax.psum(sums, axis_name)
+    present = true_area > 0
+    misses = 1 - shared / jnp.maximum(true_area + predicted_area - shared, 1)
+    return (present * misses).sum() / jnp.maximum(present.sum(), 1)
 
 
 def _loss_and_gradient(logits: Array, labels: Array, weights: Array, axis: int) -> tuple[Array, Array]:

@@ -26,11 +26,15 @@ def initial_weights(config: Config, classes: tuple[str, ...], model: nnx.Module 
 
 
 def _inherit(model: nnx.Module, config: Config, classes: tuple[str, ...], source: str) -> None:
-    """Takes another run's weights. Layers that depend on the classes start afresh if those differ."""
+    """Takes another run's weights. Layers that depend on the classes or the decoder start afresh if those differ."""
     snapshot = open_snapshot(source)
-    stride, stages = snapshot.info.config.model.output_stride, config.train.stages
-    if stride != config.model.output_stride and stages and not stages.unary.share:  # no shape would show it
-        raise UserError(f"{source} was trained at another output stride. Set model.output_stride={stride}.")
+    old, new, stages = snapshot.info.config.model, config.model, config.train.stages
+    # A network that stays frozen cannot adapt to either change.
+    if (old.output_stride, old.decoder) != (new.output_stride, new.decoder) and stages and not stages.unary.share:
+        raise UserError(
+            f"{source} was trained with another output stride or decoder. "
+            f"Set model.output_stride={old.output_stride} model.decoder={str(old.decoder).lower()}."
+        )
     stored = {name.removeprefix("unary."): array for name, array in snapshot.weights.items()}
     refiner = {name: v for name, v in variables_of(model).items() if name.startswith("refiner.")}
     variables = variables_of(unary_of(model)) | refiner
@@ -38,6 +42,9 @@ def _inherit(model: nnx.Module, config: Config, classes: tuple[str, ...], source
     if snapshot.info.classes != classes:
         logging.getLogger(__name__).info("%s has other classes, so the classifiers start afresh.", source)
         fresh |= {"refiner", "classifier"}
+    if old.decoder != new.decoder:
+        logging.getLogger(__name__).info("%s differs in model.decoder, so the last layers start afresh.", source)
+        fresh |= {"decoder", "classifier"}
     assign(
         {name: v for name, v in variables.items() if fresh.isdisjoint(name.split("."))},
         {name: array for name, array in stored.items() if fresh.isdisjoint(name.split("."))},

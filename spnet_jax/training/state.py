@@ -4,9 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
+from spnet_jax.config import Config
 from spnet_jax.snapshot import Info, Snapshot
-from spnet_jax.weights import Weights
+from spnet_jax.training.optimizer import make_optimizer
+from spnet_jax.training.plan import Phase
+from spnet_jax.weights import Weights, variables_of, weights_of
 
 
 class TrainState(NamedTuple):
@@ -21,6 +25,25 @@ class TrainState(NamedTuple):
         optimizer = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self.optimizer)}
         parts = jax.device_get([self.weights, self.average, optimizer])
         return Snapshot(info, *jax.tree.map(lambda x: x if x.flags.owndata else np.array(x), parts))
+
+
+def trained_names(skeleton: nnx.Module, phase: Phase) -> list[str]:
+    return [name for name, v in variables_of(skeleton).items() if isinstance(v, nnx.Param) and phase.trains(name)]
+
+
+def fresh_optimizer(skeleton: nnx.Module, config: Config, phase: Phase) -> Any:
+    """The optimiser's state at the start of a phase: zeros, on the host."""
+    weights = weights_of(skeleton)
+    params = {name: weights[name] for name in trained_names(skeleton, phase)}
+    shapes = jax.eval_shape(make_optimizer(config.train, phase).init, params)
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+
+def first_state(skeleton: nnx.Module, config: Config, phase: Phase, weights: Weights) -> TrainState:
+    """With copies of the weights, because the step takes over its state's buffers."""
+    average = dict(weights) if config.train.average_decay else {}
+    own, own_average = jax.tree.map(lambda x: x.copy(), (dict(weights), average))
+    return TrainState(own, own_average, fresh_optimizer(skeleton, config, phase), np.int32(0), np.int32(0))
 
 
 def restore_optimizer(fresh: Any, stored: Weights) -> Any:

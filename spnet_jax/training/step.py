@@ -17,32 +17,13 @@ from spnet_jax.models.dpn import unary_of
 from spnet_jax.nn import ChannelDropout
 from spnet_jax.nn.arrays import Array
 from spnet_jax.parallel import AXES, GROUP, MEMBER, SPLIT, WHOLE
-from spnet_jax.training.loss import cross_entropy_sum, pixel_weights
+from spnet_jax.training.loss import cross_entropy_sum, pixel_weights, soft_iou_loss
 from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase
-from spnet_jax.training.state import TrainState
-from spnet_jax.weights import Weights, bind, variables_of, weights_of
+from spnet_jax.training.state import TrainState, trained_names
+from spnet_jax.weights import Weights, bind, weights_of
 
 Step = Callable[[TrainState, Batch], tuple[TrainState, dict[str, jax.Array]]]
-
-
-def trained_names(skeleton: nnx.Module, phase: Phase) -> list[str]:
-    return [name for name, v in variables_of(skeleton).items() if isinstance(v, nnx.Param) and phase.trains(name)]
-
-
-def fresh_optimizer(skeleton: nnx.Module, config: Config, phase: Phase) -> Any:
-    """The optimiser's state at the start of a phase: zeros, on the host."""
-    weights = weights_of(skeleton)
-    params = {name: weights[name] for name in trained_names(skeleton, phase)}
-    shapes = jax.eval_shape(make_optimizer(config.train, phase).init, params)
-    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-
-
-def first_state(skeleton: nnx.Module, config: Config, phase: Phase, weights: Weights) -> TrainState:
-    """With copies of the weights, because the step takes over its state's buffers."""
-    average = dict(weights) if config.train.average_decay else {}
-    own, own_average = jax.tree.map(lambda x: x.copy(), (dict(weights), average))
-    return TrainState(own, own_average, fresh_optimizer(skeleton, config, phase), np.int32(0), np.int32(0))
 
 
 def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh) -> Step:
@@ -55,9 +36,14 @@ def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights:
         model = bind(skeleton, {**others, **params}, key)
         _part_foreign_dropout(model)
         weights = pixel_weights(batch.labels, class_weights)
-        main, *auxiliary = (cross_entropy_sum(x, batch.labels, weights) / total for x in _logits(model, batch, phase))
+        logits = _logits(model, batch, phase)
+        main, *auxiliary = (cross_entropy_sum(x, batch.labels, weights) / total for x in logits)
         losses: dict[str, Any] = {"loss": main + settings.aux_weight * sum(auxiliary), "main_loss": main}
         losses |= {"aux_loss": sum(auxiliary)} if auxiliary else {}
+        if settings.iou_weight:  # every device and micro-batch has a whole one, so each adds only its share
+            share = 1 / (mesh.size * settings.accumulate)
+            losses["iou_loss"] = share * soft_iou_loss(logits[0], batch.labels, weights, AXES)
+            losses["loss"] += settings.iou_weight * losses["iou_loss"]
         return losses["loss"], (losses, {name: w for name, w in weights_of(model).items() if name in others})
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
