@@ -104,7 +104,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--cases", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 3, and 1 for multiscale_eval on a CPU")
     parser.add_argument("--no-compile", action="store_true", help="do not try torch.compile for the tuned peer")
     arguments = parser.parse_args()
     medians, details = {}, {}
@@ -112,7 +112,8 @@ def main():
         with process() as worker:
             setting = cases.Setting(Path(folder), worker.submit(write_inputs, Path(folder)).result())
         for case in arguments.cases:
-            details[case] = measure(case, setting, arguments.rounds, not arguments.no_compile)
+            rounds = arguments.rounds or (1 if case == "multiscale_eval" and not setting.gpu else 3)
+            details[case] = measure(case, setting, rounds, not arguments.no_compile)
             times = medians[case] = {name: statistics.median(d["timings"]) for name, d in details[case].items()}
             times["torch_tuned"] = min(times["torch_tuned"], times.pop("torch_compiled", np.inf))
             print(
