@@ -49,6 +49,7 @@ def join_cluster(config: ClusterConfig) -> None:
     if (arguments := cluster_arguments(config, os.environ)) is not None:
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(heartbeat_timeout_seconds=config.timeout, **arguments)
+        gather(np.zeros(1))  # see `connect`
     elif config.detect and jax.process_count() > 1:
         raise UserError(
             "This is one host of a TPU pod. Set TPU_WORKER_HOSTNAMES to its hosts, with commas between them."
@@ -68,6 +69,19 @@ def make_mesh(devices: list[Any] | None = None, group_size: int | None = None) -
             f"train.batch_norm={group_size} does not divide the {len(ordered)} devices. Choose a group size that does."
         )
     return Mesh(np.array(ordered).reshape(-1, group_size or len(ordered)), AXES)
+
+
+def connect(mesh: Mesh) -> None:
+    """Opens the connections for sums over the mesh, while the hosts are still in step.
+
+    A CPU host waits only 30 seconds for a new one, and the leader, with its cached compilations, gets further ahead.
+    """
+    if jax.process_count() > 1:
+        sums = jax.shard_map(
+            lambda x: [jax.lax.psum(x, axes) for axes in (AXES, GROUP, MEMBER)],
+            mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False,
+        )  # fmt: skip
+        jax.block_until_ready(jax.jit(sums)(shard(np.zeros(jax.local_device_count(), np.float32), mesh)))
 
 
 def replicate(tree: T, mesh: Mesh) -> T:

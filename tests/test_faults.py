@@ -6,6 +6,8 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -14,7 +16,7 @@ import pytest
 
 from spnet_jax.checkpoints import Checkpoints
 from tests.datasets import generate
-from tests.processes import assert_same_run, complete, finish, hosts, last_step, started, wait_for
+from tests.processes import assert_same_run, complete, environment, finish, hosts, last_step, started, wait_for
 from tests.support import TINY, contents, rows, save
 
 SETTINGS = (
@@ -165,6 +167,26 @@ def one_host(tmp_path_factory):
 
 def on_two_hosts(*arguments):
     return [started(*arguments, *host, devices=2) for host in hosts()]
+
+
+LATE_HOST = """
+import sys, time, numpy as np
+from spnet_jax import load_config, parallel, stopping
+cluster = load_config("quickstart", *sys.argv[1:]).cluster
+parallel.join_cluster(cluster)
+parallel.connect(parallel.make_mesh())
+time.sleep(35 * cluster.process_id)
+stop = stopping.StopSignal()
+stop.check(), stop.check()
+print(parallel.gather(np.array([cluster.process_id])).ravel())
+"""
+
+
+@pytest.mark.slow
+def test_a_host_may_fall_behind_before_the_first_step():
+    options = {"env": environment(2), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    for process in [subprocess.Popen([sys.executable, "-c", LATE_HOST, *host], **options) for host in hosts()]:
+        assert "[0 1]" in finish(process)
 
 
 @pytest.mark.slow

@@ -38,6 +38,7 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
     """
     parallel.join_cluster(config.cluster)
     mesh = _mesh_for(config.train)
+    parallel.connect(mesh)
     if model is not None:
         config = override(config, "model.name=custom")
     dataset = open_dataset(config.data)
