@@ -40,28 +40,27 @@ def start(folder):
 
 
 def loop(folder):
-    """One checkpoint interval of a recipe, and its bare step."""
     cases.write_split(folder, "training", cases.SIZES * 4)
     cases.write_split(folder, "validation", cases.SIZES[:1])
-    settings = "camvid/spnet18_fast", "data.name=ade20k", f"data.root={folder}", "model.pretrained=null"
-    config, phase, mesh = spnet_jax.load_config(*settings), Phase("joint", 0, 1000), parallel.make_mesh()
-    spnet("train", *settings, "train.steps=270", f"run_dir={folder}/run")
+    settings = "camvid/spnet18", "data.name=ade20k", f"data.root={folder}", "model.pretrained=null", "train.steps=80"
+    config, phase, mesh = spnet_jax.load_config(*settings), Phase("joint", 0, 80), parallel.make_mesh()
+    spnet("train", *settings, "train.checkpoint_every=50", f"run_dir={folder}/run")
     times = {row["step"]: row["time"] for row in read_history(folder / "run") if "loss" in row}
-    report("a step of spnet train, with JPEG input, logs and a checkpoint", (times[270] - times[20]) / 250)
+    report("a step of spnet train, with JPEG input, logs and a checkpoint in 60", (times[80] - times[20]) / 60)
 
-    model, side = build_model(config, 150), config.train.crop_size
+    model = build_model(config, 150)
     state = parallel.replicate(first_state(model, config, phase, weights_of(model)), mesh)
     step = make_step(model, config, phase, np.ones(150, np.float32), mesh)
-    images, labels = zip(*(cases.scene(side, side, seed) for seed in range(4)), strict=True)
+    images, labels = zip(*(cases.scene(240, 240, seed) for seed in range(4)), strict=True)
     batch = parallel.shard(Batch(np.stack(images), np.stack(labels).astype(np.uint16)), mesh)
 
-    def twenty_steps():
+    def ten_steps():
         nonlocal state
-        for _ in range(20):
+        for _ in range(10):
             state, _ = step(state, batch)
         return state
 
-    report("the bare step", median_seconds(twenty_steps) / 20)
+    report("the bare step", median_seconds(ten_steps) / 10)
 
 
 def peak(folder):
