@@ -33,7 +33,7 @@ def conv2d(
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         precision=precision_of(x),
     )
-    on_cpu = cpu.convolution(native, stride, dilation, custom_gradients)
+    on_cpu = partial(cpu.convolve, native, stride, dilation, custom_gradients)
     return jax.lax.platform_dependent(x, kernel.astype(x.dtype), cpu=on_cpu, default=native)
 
 

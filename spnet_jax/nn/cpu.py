@@ -1,100 +1,167 @@
-"""Convolution for CPUs, where XLA's matrix product is fast and its convolution gradients are not.
+"""Convolution for CPUs, where XLA's matrix product is fast and its convolutions are not.
 
-Each pixel's neighbours in its row are spread along the channels, one product applies every row of
-the kernel, and the results are collected down the columns. For a 3×3 kernel that copies the map
-three times, where a full patch matrix would take nine. Nothing here reaches a GPU or TPU program.
+3×3 layers use Winograd's F(2×2, 3×3) (Lavin and Gray, 2016), which takes 16 products for a tile of four
+pixels instead of 36. The others multiply a matrix of patches. Nothing here reaches a GPU or TPU program.
 """
 
+import math
+import operator
 from collections.abc import Callable
+from functools import partial, reduce
+from itertools import product
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from spnet_jax.nn.arrays import Array
 
 Convolution = Callable[[Array, Array], Array]
-_HEIGHT, _WIDTH = 1, 2
+Shape = tuple[int, ...]
+_WIDE = 32  # with fewer channels, the copies cost more than the products save
+
+# Along an axis, a tile is two pixels a dilation apart. Each of its four terms adds two pixels, given as
+# (steps from the tile's first pixel, sign). These are the rows of the paper's Bᵀ and A; then comes G, for both axes.
+_INPUT_TERMS = np.array([[(-1, 1), (1, -1)], [(0, 1), (1, 1)], [(1, 1), (0, -1)], [(0, 1), (2, -1)]])
+_OUTPUT_TERMS = np.array([[(0, 1), (0, 0)], [(0, 1), (1, 1)], [(0, 1), (1, -1)], [(1, -1), (1, 0)]])
+_KERNEL_TERMS = np.kron(*[np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float32) / 2] * 2)
 
 
-def convolution(native: Convolution, stride: int, dilation: int, custom_gradients: bool) -> Convolution:
-    """A function equal to `native`, built from matrix products where they are faster."""
+def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: bool, x: Array, kernel: Array) -> Array:
+    """`native(x, kernel)`, from matrix products where they are faster."""
+    if x.dtype not in (jnp.bfloat16, jnp.float32) or jax.export.is_symbolic_dim(x.size) or not x.size:
+        return native(x, kernel)
+    kh, kw, c_in, c_out = kernel.shape
+    in_tiles = (kh, kw, stride) == (3, 3, 1) and min(c_in, c_out) >= _WIDE
 
     def forward(x: Array, kernel: Array) -> Array:
-        kh, kw, c_in, c_out = kernel.shape
-        # The copies pay off only with bfloat16 products, and with enough channels to sum over.
-        if x.dtype != jnp.bfloat16 or stride > 1 or kw * c_in < 32 * kh:
+        if in_tiles:
+            return _from_terms(_to_terms(x, _INPUT_TERMS, dilation), kernel, x.shape, dilation)
+        if c_in < _WIDE or min(kh, stride) > 1:
             return native(x, kernel)
-        matrix = kernel.transpose(1, 2, 0, 3).reshape(kw * c_in, kh * c_out)
-        return _collect(_product(_spread(x, _WIDTH, kw, dilation), matrix), _HEIGHT, kh, dilation).astype(x.dtype)
+        patches = _to_patches(x, kh, kw, stride, dilation)
+        y = _product(patches.reshape(-1, kh * kw * c_in), _rows(kernel))
+        return y.astype(x.dtype).reshape(*patches.shape[:3], c_out)
 
     def backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
         x, kernel = saved
-        kh, kw, c_in, c_out = kernel.shape
-        if stride > 1:
-            patches, unpatch = jax.vjp(lambda x: _patches(x, kh, kw, dilation, stride), x)
-            (dx,) = unpatch(_product(grad, _transposed(kernel)).astype(x.dtype))
-            return dx, _sum_over_pixels(patches, grad).reshape(kernel.shape)
-        # The same steps in reverse, which reverses the order of the taps.
-        columns = _spread(grad, _HEIGHT, kh, dilation)
-        matrix = kernel[::-1, ::-1].transpose(0, 3, 1, 2).reshape(kh * c_out, kw * c_in)
-        dx = _collect(_product(columns, matrix), _WIDTH, kw, dilation)
-        dmatrix = _sum_over_pixels(_spread(x, _WIDTH, kw, dilation), columns)
-        dkernel = dmatrix.reshape(kw, c_in, kh, c_out).transpose(2, 0, 1, 3)[::-1]
-        return dx.astype(x.dtype), dkernel
+        if in_tiles:  # dx is a convolution with the kernel turned round, and shares its terms with dkernel
+            terms = _to_terms(grad, _INPUT_TERMS, dilation)
+            dx = _from_terms(terms, _transposed(kernel[::-1, ::-1]), x.shape, dilation)
+            dterms = _sum_over_rows(_to_terms(x, _OUTPUT_TERMS, dilation), terms)
+            dkernel = jnp.tensordot(_KERNEL_TERMS.T[::-1], dterms, 1)
+        else:
+            patches = _stored(_to_patches(x, kh, kw, stride, dilation))
+            dpatches = _product(_rows(grad), _transposed(_rows(kernel))).reshape(patches.shape)
+            dx = _from_patches(dpatches, x.shape, stride, dilation)
+            dkernel = _sum_over_rows(patches.reshape(-1, kh * kw * c_in), _rows(grad))
+        return dx.astype(x.dtype), dkernel.astype(x.dtype).reshape(kernel.shape)
 
-    if not custom_gradients:
-        return forward
-    with_gradients = jax.custom_vjp(forward)
-    with_gradients.defvjp(lambda x, kernel: (forward(x, kernel), (x, kernel)), backward)
-    return with_gradients
-
-
-def _shifted(x: Array, axis: int, tap: int, taps: int, dilation: int) -> Array:
-    """What each pixel reads under one tap of the kernel, with zeros past the edges."""
-    offset = (tap - taps // 2) * dilation
-    padding = [(-offset, offset, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), padding)
+    if custom_gradients:
+        with_vjp = jax.custom_vjp(forward)
+        with_vjp.defvjp(lambda x, kernel: (forward(x, kernel), (x, kernel)), backward)
+        return with_vjp(x, kernel)
+    with_jvp = jax.custom_jvp(forward)  # or its gathers would turn into slow scatters
+    with_jvp.defjvps(lambda dx, _, x, kernel: native(dx, kernel), lambda dkernel, _, x, kernel: native(x, dkernel))
+    return with_jvp(x, kernel)
 
 
-def _spread(x: Array, axis: int, taps: int, dilation: int) -> Array:
-    """(n, h, w, c) → (n, h, w, taps · c)"""
-    if taps == 1:
-        return x
-
-    def copy(x: Array) -> Array:
-        return jnp.concatenate([_shifted(x, axis, tap, taps, dilation) for tap in range(taps)], -1)
-
-    # As integers, because XLA would copy bfloat16 by way of float32.
-    copy_bits = jax.custom_jvp(lambda x: copy(x.view(f"uint{8 * x.dtype.itemsize}")).view(x.dtype))
-    copy_bits.defjvps(lambda tangent, *_: copy(tangent))
-    return copy_bits(x)
+def _to_terms(x: Array, terms: np.ndarray, dilation: int) -> Array:
+    """(n, h, w, c) → (16, tiles, c)"""
+    n, h, w, c = x.shape
+    a, b, image, top, left = np.ix_(range(4), range(4), range(n), _tiles(h, dilation), _tiles(w, dilation))
+    framed, parts = _framed(x), []
+    for (down, row_sign), (across, column_sign) in product(terms.transpose(1, 2, 0), repeat=2):
+        pixel = image, 1 + top + down[a] * dilation, 1 + left + across[b] * dilation
+        parts.append(_gather(framed, pixel, row_sign[a], column_sign[b]))
+    return reduce(operator.add, parts).astype(x.dtype).reshape(16, -1, c)
 
 
-def _collect(x: Array, axis: int, taps: int, dilation: int) -> Array:
-    """(n, h, w, taps · c) → (n, h, w, c)"""
-    parts = [_shifted(part, axis, tap, taps, dilation) for tap, part in enumerate(jnp.split(x, taps, -1))]
-    return sum(parts[1:], parts[0])
+def _from_terms(terms: Array, kernel: Array, shape: Shape, dilation: int) -> Array:
+    """(16, tiles, c_in) → (n, h, w, c_out). A tile's first pixel is terms 0 + 1 + 2, and its second 1 − 2 − 3."""
+    n, h, w, _ = shape
+    matrices = jnp.tensordot(_KERNEL_TERMS, kernel.reshape(9, *kernel.shape[2:]), 1).astype(terms.dtype)
+    products = _product(terms, matrices).reshape(4, 4, n, len(_tiles(h, dilation)), len(_tiles(w, dilation)), -1)
+    image, *pixel = np.ix_(range(n), range(h), range(w))
+    tile = [i // (2 * dilation) * dilation + i % dilation for i in pixel]
+    lower, right = (i // dilation % 2 for i in pixel)
+    parts = [
+        _gather(products, (lower + a, right + b, image, *tile), (-1) ** (lower * (a > 0)), (-1) ** (right * (b > 0)))
+        for a, b in np.ndindex(3, 3)
+    ]
+    return reduce(operator.add, parts).astype(terms.dtype).reshape(n, h, w, -1)
 
 
-def _patches(x: Array, kh: int, kw: int, dilation: int, stride: int) -> Array:
-    """The full patch matrix, for the few strided layers."""
-    rows = jnp.concatenate([_shifted(x, _WIDTH, tap, kw, dilation)[:, :, ::stride] for tap in range(kw)], -1)
-    return jnp.concatenate([_shifted(rows, _HEIGHT, tap, kh, dilation)[:, ::stride] for tap in range(kh)], -1)
+def _tiles(length: int, dilation: int) -> list[int]:
+    """Their first pixels."""
+    return [i for i in range(length) if i // dilation % 2 == 0]
 
 
-def _sum_over_pixels(a: Array, b: Array) -> Array:
-    """(..., i) and (..., j) → (i, j). One of them has to be transposed, so it is the narrower."""
-    if a.shape[-1] > b.shape[-1]:
-        return _transposed(_sum_over_pixels(b, a))
-    return _product(_transposed(a), b).astype(a.dtype)
+def _to_patches(x: Array, kh: int, kw: int, stride: int, dilation: int) -> Array:
+    """(n, h, w, c) → (n, new_h, new_w, kh, kw, c)"""
+    n, h, w, c = x.shape
+    if kh == kw == 1:
+        return x[:, ::stride, ::stride, None, None]
+    image, row, column, a, b = np.ix_(range(n), range(0, h, stride), range(0, w, stride), range(kh), range(kw))
+    patches = _gather(x, (image, row + (a - kh // 2) * dilation, column + (b - kw // 2) * dilation))
+    return patches.astype(x.dtype).reshape(n, row.size, column.size, kh, kw, c)
+
+
+def _from_patches(patches: Array, shape: Shape, stride: int, dilation: int) -> Array:
+    """(n, new_h, new_w, kh, kw, c) → (n, h, w, c), each pixel the sum of its places in the patches."""
+    kh, kw = patches.shape[3:5]
+    if kh == kw == stride == 1:
+        return patches.reshape(shape)
+    image, row, column = np.ix_(*map(range, shape[:3]))
+    parts = []
+    for a, b in np.ndindex(kh, kw):
+        i, j = row - (a - kh // 2) * dilation, column - (b - kw // 2) * dilation
+        parts.append(_gather(patches, (image, i // stride, j // stride, a, b), i % stride == 0, j % stride == 0))
+    return reduce(operator.add, parts).reshape(shape)
+
+
+def _gather(x: Array, index: tuple[Any, ...], *factors: np.ndarray) -> Array:
+    """`x[index]` times the factors, as float32 rows, and zero outside x. XLA adds several of these in one pass."""
+    flat = jnp.int32(0)  # the small index arrays are broadcast in that pass too
+    for axis, (i, length) in enumerate(zip(index, x.shape[:-1], strict=True)):
+        flat += np.clip(i, 0, length - 1) * math.prod(x.shape[axis + 1 : -1])
+        if not np.all(inside := (i >= 0) & (i < length)):
+            factors += (inside,)
+    weight = math.prod((np.asarray(factor, np.float32) for factor in factors), start=jnp.ones(flat.shape, "float32"))
+    return _rows(x).at[flat.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False) * weight.reshape(-1, 1)
+
+
+def _framed(x: Array) -> Array:
+    """With a border of zeros. XLA stores the result, where it would compute x again for each of its terms."""
+    frame = partial(jnp.pad, pad_width=((0, 0), (1, 1), (1, 1), (0, 0)))
+    # As integers, because XLA would store bfloat16 as float32.
+    frame_bits = jax.custom_jvp(lambda x: frame(x.view(f"uint{8 * x.dtype.itemsize}")).view(x.dtype))
+    frame_bits.defjvps(lambda tangent, *_: frame(tangent))
+    return frame_bits(x)
+
+
+def _sum_over_rows(a: Array, b: Array) -> Array:
+    """(..., rows, i) and (..., rows, j) → (..., i, j). One of them has to be transposed, so it is the narrower."""
+    return _transposed(_sum_over_rows(b, a)) if a.shape[-1] > b.shape[-1] else _product(_transposed(a), b)
 
 
 def _transposed(x: Array) -> Array:
-    """(..., c) → (c, rest), in memory too: XLA would fold it into a slower product."""
-    return with_layout_constraint(x.reshape(-1, x.shape[-1]).T, Layout(major_to_minor=(0, 1)))
+    return _stored(_stored(x).mT)
+
+
+def _stored(x: Array) -> Array:
+    """In memory, row by row: XLA would fold a change of layout into its neighbours, and slow them severalfold.
+
+    For the custom gradients only, since `jax.export` refuses it.
+    """
+    return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _product(a: Array, b: Array) -> Array:
-    rows = jnp.dot(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]), preferred_element_type=jnp.float32)
-    return rows.reshape(*a.shape[:-1], b.shape[-1])
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
