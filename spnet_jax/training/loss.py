@@ -1,5 +1,7 @@
 """Losses on coarse logits, which never hold them at the size of the labels."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,18 +70,21 @@ def _in_bands(logits: Array, labels: Array, weights: Array) -> tuple[Array, Arra
         x = jnp.pad(x, ((0, 0), (0, bands * rows - height), (0, 0)))
         return x.reshape(n, bands, rows, 1, width).swapaxes(0, 1)
 
-    across, exact = bilinear_matrix(w, width), jax.lax.Precision.HIGHEST
+    across = bilinear_matrix(w, width)
     down = jnp.pad(bilinear_matrix(h, height), ((0, bands * rows - height), (0, 0))).reshape(bands, rows, h)
     # Columns go last, so that the sums over classes run on whole rows of pixels.
-    tall = jnp.einsum("brh,nhwc->bnrcw", down, logits, precision=exact)
+    coarse = logits.swapaxes(2, 3).reshape(n, h, classes * w)
+    product = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
-    def band(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        narrow, labels, weights = inputs
-        loss, gradient = _loss_and_gradient(jnp.dot(narrow, across.T, precision=exact), labels, weights, axis=2)
-        return loss, jnp.dot(gradient, across, precision=exact)
+    def band(total: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        down, labels, weights = inputs
+        down = jnp.broadcast_to(down, (n, rows, h))  # as a batch of products, whose result needs no transposing
+        fine = product(product(down, coarse).reshape(n, rows, classes, w), across.T)
+        loss, gradient = _loss_and_gradient(fine, labels, weights, axis=2)
+        return total + product(down.mT, product(gradient, across).reshape(n, rows, -1)), loss
 
-    losses, gradients = jax.lax.map(band, (tall, split(labels), split(weights)))
-    return losses.sum(), jnp.einsum("brh,bnrcw->nhwc", down, gradients, precision=exact)
+    gradient, losses = jax.lax.scan(band, jnp.zeros_like(coarse), (down, split(labels), split(weights)))
+    return losses.sum(), gradient.reshape(n, h, classes, w).swapaxes(2, 3)
 
 
 @jax.custom_vjp
