@@ -16,15 +16,8 @@ import spnet_jax
 from benchmarks import cases, twin
 from benchmarks.dpn import timed_module
 from benchmarks.timing import command, median_seconds, report, spnet
-from spnet_jax import parallel
-from spnet_jax.data.pipeline import Batch
 from spnet_jax.history import read_history
-from spnet_jax.runs import build_model
 from spnet_jax.runtime import keep_freed_memory
-from spnet_jax.training.plan import Phase
-from spnet_jax.training.state import first_state
-from spnet_jax.training.step import make_step
-from spnet_jax.weights import weights_of
 
 
 def start(folder):
@@ -37,30 +30,6 @@ def start(folder):
         spnet("train", "quickstart", *settings, XDG_CACHE_HOME=str(folder))
         first = read_history(run)[0]
         report(f"spnet train (SPNet-18) to the end of its first step, {cache}", first["time"] - began)
-
-
-def loop(folder):
-    cases.write_split(folder, "training", cases.SIZES * 4)
-    cases.write_split(folder, "validation", cases.SIZES[:1])
-    settings = "camvid/spnet18", "data.name=ade20k", f"data.root={folder}", "model.pretrained=null", "train.steps=80"
-    config, phase, mesh = spnet_jax.load_config(*settings), Phase("joint", 0, 80), parallel.make_mesh()
-    spnet("train", *settings, "train.checkpoint_every=50", f"run_dir={folder}/run")
-    times = {row["step"]: row["time"] for row in read_history(folder / "run") if "loss" in row}
-    report("a step of spnet train, with JPEG input, logs and a checkpoint in 60", (times[80] - times[20]) / 60)
-
-    model = build_model(config, 150)
-    state = parallel.replicate(first_state(model, config, phase, weights_of(model)), mesh)
-    step = make_step(model, config, phase, np.ones(150, np.float32), mesh)
-    images, labels = zip(*(cases.scene(240, 240, seed) for seed in range(4)), strict=True)
-    batch = parallel.shard(Batch(np.stack(images), np.stack(labels).astype(np.uint16)), mesh)
-
-    def ten_steps():
-        nonlocal state
-        for _ in range(10):
-            state, _ = step(state, batch)
-        return state
-
-    report("the bare step", median_seconds(ten_steps) / 10)
 
 
 def peak(folder):
@@ -111,7 +80,7 @@ def predict(folder):
 
 if __name__ == "__main__":
     keep_freed_memory()
-    for group in (start, loop, peak, modules, predict):
+    for group in (start, peak, modules, predict):
         if group.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 group(Path(scratch))

@@ -39,22 +39,24 @@ def _prepare(setting):
     return config, bind(model, weights_of(model), jax.random.key(0))
 
 
-def train_step(setting):
-    (config, model), phase, mesh = _prepare(setting), Phase("joint", 0, 10**6), parallel.make_mesh()
+def repeated_step(model, config, batch):
+    """A function that sends the batch to the devices, queues a step, and returns its loss."""
+    phase, mesh = Phase("joint", 0, 10**6), parallel.make_mesh()
     state = parallel.replicate(first_state(model, config, phase, weights_of(model)), mesh)
-    images, labels = setting.batch()
     step = make_step(model, config, phase, np.ones(cases.CLASSES, np.float32), mesh)
 
-    def work():
+    def once():
         nonlocal state
-        losses = []
-        for _ in range(setting.repeats):
-            state, metrics = step(state, parallel.shard(Batch(images, labels.astype(np.uint16)), mesh))
-            losses.append(metrics["loss"])
-        jax.block_until_ready(state)
-        return [float(losses[0])]
+        state, metrics = step(state, parallel.shard(batch, mesh))
+        return metrics["loss"]
 
-    return work
+    return once
+
+
+def train_step(setting):
+    (config, model), (images, labels) = _prepare(setting), setting.batch()
+    step = repeated_step(model, config, Batch(images, labels.astype(np.uint16)))
+    return lambda: [float(jax.block_until_ready([step() for _ in range(setting.repeats)])[0])]
 
 
 def inference(setting):
