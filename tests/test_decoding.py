@@ -60,6 +60,12 @@ MASKS = {
     "0 and 65535": (TWO.astype(np.uint16) * 65535, NAMES[:2], TWO),
     "white first in a palette": (with_palette(1 - TWO, [(255,) * 3, (0,) * 3]), NAMES[:2], TWO),
     "an unused entry in a palette": (with_palette(1 - TWO, [(255,) * 3, (0,) * 3, (192,) * 3]), NAMES[:2], TWO),
+    "only the black of three display greys": (
+        with_palette(0 * TWO + 2, [(255,) * 3, (128,) * 3, (0,) * 3]),
+        NAMES,
+        0 * TWO + 2,
+    ),
+    "every grey, white first": (with_palette(255 * (1 - TWO), [(255 - i,) * 3 for i in range(256)]), NAMES[:2], TWO),
     "two of three display greys": (with_palette(2 * TWO, [(0,) * 3, (128,) * 3, (255,) * 3]), NAMES, 2 * TWO),
     "300 classes": (np.arange(300, dtype=np.uint16)[None], list(map(str, range(300))), np.arange(300)[None]),
 }

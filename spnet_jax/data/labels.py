@@ -96,26 +96,33 @@ class LabelMap:
             return False
         if self._by_color_only:
             return True
-        if not palette.any() and used[-1] > 0:  # saved without a palette
+        if self._is_for_display(palette, used):
             return False
-        if (self._look_up(palette[(palette != palette[:, :1]).any(1)]) == _UNKNOWN).any():
-            return False  # it has colours for display, whichever entries this file uses
-        colors, by_index = palette[used], self._of_value[used]
-        by_color = self._look_up(colors)
-        if len(np.unique(_pack(colors))) < len(used):
-            return False
-        greys = set(colors[:, 0].tolist()) if (colors == colors[:, :1]).all() else None
-        if greys and greys <= {0, 255} and ((by_color == IGNORE) & (by_index < _UNKNOWN)).any():
-            if (self._look_up(palette) == _UNKNOWN).any():  # its other colours show that it is for display
-                return False
+        colors = palette[used]
+        if self._ignores_a_class(colors, used):
             raise UserError(
                 f"{name} has a black and white palette, where white could be a class's index or the ignored value "
                 "255. Set data.ignore=[] if it is a class, or save the mask as greyscale."
             )
         # Nobody displays classes in greys too dark to tell apart, so those are values even if they are no class.
-        return bool((by_color != _UNKNOWN).all()) or (
-            greys is not None and all(g < 32 or g == 255 for g in greys) and not greys <= {0, 255}
+        dark = (colors == colors[:, :1]).all() and ((colors < 32) | (colors == 255)).all()
+        return bool((self._look_up(colors) != _UNKNOWN).all() or (dark and not _black_and_white(colors)))
+
+    def _is_for_display(self, palette: np.ndarray, used: np.ndarray) -> bool:
+        """Entries that this file leaves unused count too, so that all files with one palette are read alike."""
+        colors, classes, unknown = palette[used], len(self.names), self._look_up(palette) == _UNKNOWN
+        return bool(
+            (not palette.any() and used[-1] > 0)  # saved without a palette
+            or len(np.unique(_pack(colors))) < len(used)
+            or unknown[(palette != palette[:, :1]).any(1)].any()  # colours that no class has
+            or (_black_and_white(colors) and used[-1] < classes and unknown[:classes].any())  # a grey for each class
+            or (self._ignores_a_class(colors, used) and unknown.any())
         )
+
+    def _ignores_a_class(self, colors: np.ndarray, used: np.ndarray) -> bool:
+        """Whether black or white is an ignored value, at an index that is a class."""
+        clashes = (self._look_up(colors) == IGNORE) & (self._of_value[used] < _UNKNOWN)
+        return _black_and_white(colors) and bool(clashes.any())
 
 
 def user_labels(classes: Sequence[str] | Mapping[str, Code], ignore: Sequence[Code] | None) -> LabelMap:
@@ -135,6 +142,10 @@ def user_labels(classes: Sequence[str] | Mapping[str, Code], ignore: Sequence[Co
     if ignore is None and not named and len(pairs) <= 255:
         ignore = (255,)
     return LabelMap(pairs, ignore or (), origin="data.classes")
+
+
+def _black_and_white(colors: np.ndarray) -> bool:
+    return set(_pack(colors).tolist()) <= {0, 2**24 - 1}
 
 
 def _as_color(code: Code) -> Color:
