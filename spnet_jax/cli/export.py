@@ -5,7 +5,7 @@ from argparse import Namespace
 from spnet_jax.cli.opening import open_run
 from spnet_jax.errors import UserError
 from spnet_jax.files import absolute
-from spnet_jax.tools.exporting import export_safetensors, export_stablehlo
+from spnet_jax.tools.exporting import export_safetensors, export_stablehlo, require_free
 
 
 def run(arguments: Namespace) -> None:
@@ -15,8 +15,7 @@ def run(arguments: Namespace) -> None:
             "ONNX is not offered: its JAX converter, jax2onnx, needs an older Orbax than our "
             "checkpoints do. Use --format stablehlo or safetensors."
         )
-    if output.exists() and not (arguments.format == "safetensors" and output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"{output} already exists. Choose another --output, or delete it.")
+    require_free(output, arguments.format)
     model, _, info = open_run(arguments.run_dir, arguments.checkpoint)
     if arguments.format == "safetensors":
         export_safetensors(model, info, output)
