@@ -21,8 +21,8 @@ def environment(devices=1, **variables):
 
 
 @contextmanager
-def started(*arguments, devices=1, variables=None, **options):
-    command = [sys.executable, "-m", "spnet_jax", *map(str, arguments)]
+def started(*arguments, devices=1, variables=None, program=("-m", "spnet_jax"), **options):
+    command = [sys.executable, *program, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(
         command, env=environment(devices, **variables or {}), start_new_session=True, **pipes, **options

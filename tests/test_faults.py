@@ -6,8 +6,6 @@ import random
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -16,7 +14,7 @@ import pytest
 
 from spnet_jax.checkpoints import Checkpoints
 from tests.datasets import generate
-from tests.processes import assert_same_run, complete, environment, finish, hosts, last_step, started, wait_for
+from tests.processes import assert_same_run, complete, finish, hosts, last_step, started, wait_for
 from tests.support import TINY, contents, rows, save
 
 SETTINGS = (
@@ -184,9 +182,9 @@ print(parallel.gather(np.array([cluster.process_id])).ravel())
 
 @pytest.mark.slow
 def test_a_host_may_fall_behind_before_the_first_step():
-    options = {"env": environment(2), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    for process in [subprocess.Popen([sys.executable, "-c", LATE_HOST, *host], **options) for host in hosts()]:
-        assert "[0 1]" in finish(process)
+    first, second = (started(*host, devices=2, program=("-c", LATE_HOST)) for host in hosts())
+    with first as leader, second as late:
+        assert "[0 1]" in finish(leader) and "[0 1]" in finish(late)
 
 
 @pytest.mark.slow
