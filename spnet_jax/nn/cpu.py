@@ -51,7 +51,7 @@ def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: 
             terms = _to_terms(grad, _INPUT_TERMS, dilation)
             dx = _from_terms(terms, _transposed(kernel[::-1, ::-1]), x.shape, dilation)
             dterms = _sum_over_rows(_to_terms(x, _OUTPUT_TERMS, dilation), terms)
-            dkernel = jnp.tensordot(_KERNEL_TERMS.T[::-1], dterms, 1)
+            dkernel: Array = jnp.tensordot(_KERNEL_TERMS.T[::-1], dterms, 1)
         else:
             patches = _stored(_to_patches(x, kh, kw, stride, dilation))
             dpatches = _product(_rows(grad), _transposed(_rows(kernel))).reshape(patches.shape)
@@ -130,7 +130,8 @@ def _gather(x: Array, index: tuple[Any, ...], *factors: np.ndarray) -> Array:
         if not np.all(inside := (i >= 0) & (i < length)):
             factors += (inside,)
     weight = math.prod((np.asarray(factor, np.float32) for factor in factors), start=jnp.ones(flat.shape, "float32"))
-    return _rows(x).at[flat.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False) * weight.reshape(-1, 1)
+    rows = jnp.asarray(_rows(x)).at[flat.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return rows * weight.reshape(-1, 1)
 
 
 def _framed(x: Array) -> Array:

@@ -76,7 +76,7 @@ def _in_bands(logits: Array, labels: Array, weights: Array) -> tuple[Array, Arra
     coarse = logits.swapaxes(2, 3).reshape(n, h, classes * w)
     product = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
-    def band(total: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def band(total: jax.Array, inputs: tuple[Array, Array, Array]) -> tuple[jax.Array, Array]:
         down, labels, weights = inputs
         down = jnp.broadcast_to(down, (n, rows, h))  # as a batch of products, whose result needs no transposing
         fine = product(product(down, coarse).reshape(n, rows, classes, w), across.T)
