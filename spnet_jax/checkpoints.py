@@ -11,6 +11,7 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -67,7 +68,7 @@ class Checkpoints:
     def load(self, step: int, *, for_training: bool = False) -> Snapshot:
         """Without `for_training`, only the weights that a model is built from are read."""
         try:
-            info = Info.parse(self._info_path(step).read_text(), self.folder / str(step))
+            info = self._info(step)
             wanted = info.checksums if for_training else ["average" if "average" in info.checksums else "weights"]
             parts = {part: _restore(self.folder / str(step) / part, info.checksums[part]) for part in wanted}
         except (NewerFormatError, PermissionError, ConnectionError, TimeoutError, MemoryError):
@@ -99,6 +100,13 @@ class Checkpoints:
             )
         return None
 
+    def latest_info(self) -> Info | None:
+        """The newest that can be read. Loading says what is wrong with the others."""
+        for step in reversed(self.steps()):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return self._info(step)
+        return None
+
     def set_aside_after(self, step: int) -> None:
         """Clears the way past `step`. An unfinished save is deleted, and anything else is moved and kept."""
         complete = self.steps()
@@ -127,6 +135,9 @@ class Checkpoints:
     def _folders(self) -> list[int]:
         entries: Iterable[epath.Path] = self.folder.iterdir() if self.folder.exists() else ()
         return sorted(int(path.name) for path in entries if path.name.isdecimal())
+
+    def _info(self, step: int) -> Info:
+        return Info.parse(self._info_path(step).read_text(), self.folder / str(step))
 
     def _info_path(self, step: int) -> epath.Path:
         return self.folder / str(step) / "info.json"

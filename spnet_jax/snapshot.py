@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from spnet_jax.config import Config
+from spnet_jax.config import Config, DataConfig
 from spnet_jax.errors import UserError
 from spnet_jax.weights import Weights
 
@@ -36,6 +36,11 @@ class Info(BaseModel):
             )
         # Version 2 only adds keys, whose defaults are what version 1 did.
         return cls.model_validate(content | {"format_version": FORMAT_VERSION})
+
+    def holdout_edge_for(self, data: DataConfig) -> str | None:
+        """This run's edge, unless `data` asks for another held-out share."""
+        own = self.config.data
+        return self.holdout_edge if (own.holdout, own.holdout_seed) == (data.holdout, data.holdout_seed) else None
 
 
 @dataclass(frozen=True)

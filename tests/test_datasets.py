@@ -179,12 +179,18 @@ def test_the_held_out_share_is_fixed(tmp_path):
 
 def test_added_files_never_bring_trained_ones_into_a_runs_validation(tmp_path):
     root, run = folder(tmp_path / "data", map(str, range(50))), tmp_path / "run"
-    spnet("train", *TINY, "train.steps=2", "data.name=folder", *FOLDER, f"data.root={root}", f"run_dir={run}")
+    train = "train", *TINY, "train.steps=2", "data.name=folder", *FOLDER, f"data.root={root}"
+    spnet(*train, "train.checkpoint_every=1", f"run_dir={run}")
     trained = set(ids(dataset(root, *FOLDER), "train"))
     afresh = set(ids(dataset(folder(root, map(str, range(50, 100))), *FOLDER), "val"))
     assert afresh & trained
-    spnet("eval", run)
-    assert json.loads((run / "eval/val/metrics.json").read_text())["images"] == len(afresh - trained)
+    resumed, tuned = shutil.copytree(run, tmp_path / "resumed"), tmp_path / "tuned"
+    shutil.rmtree(resumed / "checkpoints/2")
+    spnet(*train, "train.accept_changed_data=true", f"run_dir={resumed}")
+    spnet(*train, f"model.init_from={run}", f"run_dir={tuned}")
+    for scored in (run, resumed, tuned):
+        spnet("eval", scored)
+        assert json.loads((scored / "eval/val/metrics.json").read_text())["images"] == len(afresh - trained)
 
 
 def test_roboflows_copies_of_an_image_stay_on_one_side(tmp_path):

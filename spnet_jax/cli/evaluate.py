@@ -17,8 +17,7 @@ from spnet_jax.tools.report import percent, render_report
 
 def run(arguments: Namespace) -> None:
     model, config, info = open_run(arguments.run_dir, arguments.checkpoint, arguments.overrides, join=True)
-    same_holdout = all(getattr(config.data, k) == getattr(info.config.data, k) for k in ("holdout", "holdout_seed"))
-    dataset = open_dataset(config.data, info.holdout_edge if same_holdout else None)
+    dataset = open_dataset(config.data, info.holdout_edge_for(config.data))
     if dataset.classes != info.classes:
         raise UserError(
             f"{dataset.origin} has the classes {first_few(dataset.classes)}, but the run was trained on "

@@ -24,7 +24,7 @@ from spnet_jax.training.lock import sole_trainer
 from spnet_jax.training.loop import Trainer
 from spnet_jax.training.plan import plan
 from spnet_jax.training.recorder import Recorder
-from spnet_jax.training.resume import resume_point
+from spnet_jax.training.resume import inherited_holdout_edge, resume_point
 from spnet_jax.training.start import class_weights, initial_weights
 
 _logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
     parallel.connect(mesh)
     if model is not None:
         config = override(config, "model.name=custom")
-    dataset = open_dataset(config.data)
+    dataset = open_dataset(config.data, inherited_holdout_edge(config))
     classes = len(dataset.classes)
     skeleton = nnx.eval_shape(lambda: build_model(config, classes)) if model is None else model
     split, validation = examples_for(skeleton, dataset, "train"), examples_for(skeleton, dataset, "val")

@@ -1,4 +1,4 @@
-"""Deciding whether a command may continue the run in its folder."""
+"""Deciding whether a command may continue the run in its folder, and on which split."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from spnet_jax.checkpoints import Checkpoints
 from spnet_jax.config import Config
 from spnet_jax.config.keys import flatten
 from spnet_jax.errors import UserError
+from spnet_jax.runs import open_snapshot
 from spnet_jax.snapshot import Info, Snapshot
 
 # Keys that leave the weights, and the meaning of the best checkpoint, as they are.
@@ -44,6 +45,15 @@ def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
             f"began. If you have repaired or removed files, add train.accept_changed_data=true. Else restore it."
         )
     return snapshot
+
+
+def inherited_holdout_edge(config: Config) -> str | None:
+    """From the run that is resumed, or a run on the same folder that it starts from: what they trained on stays out."""
+    earlier = Checkpoints(config.run_dir).latest_info()
+    if earlier is None and config.model.init_from:
+        source = open_snapshot(config.model.init_from).info
+        earlier = source if source.config.data.root == config.data.root else None
+    return earlier.holdout_edge_for(config.data) if earlier else None
 
 
 def _settings(config: Config) -> dict[str, object]:
