@@ -12,7 +12,7 @@ from spnet_jax.nn.arrays import Array, AxisName, feature_map
 from spnet_jax.nn.conv import ConvNorm, side_by_side
 from spnet_jax.nn.norm import share_statistics
 from spnet_jax.nn.resample import adaptive_pool, upsample
-from spnet_jax.nn.strip_pooling import strip_pool
+from spnet_jax.nn.strip_pooling import add_strips, strip_pool
 
 Branches = Literal["both", "short_range", "long_range"]
 
@@ -49,7 +49,7 @@ class LongRange(nnx.Module):
         return [(self.row_conv, rows), (self.column_conv, columns)]
 
     def merge(self, rows: Array, columns: Array) -> Array:
-        return rows + columns
+        return add_strips(rows, columns)
 
 
 class MixedPoolingModule(nnx.Module):

@@ -18,6 +18,11 @@ def strip_pool(x: Array) -> tuple[Float[Array, "n h 1 c"], Float[Array, "n 1 w c
     return jnp.mean(x, axis=2, keepdims=True), jnp.mean(x, axis=1, keepdims=True)
 
 
+def add_strips(rows: Float[Array, "n h 1 c"], columns: Float[Array, "n 1 w c"]) -> Float[Array, "n h w c"]:
+    """By way of float32, because the gradient sums along each strip, which is slower and coarser in bfloat16."""
+    return (rows.astype(jnp.promote_types(rows.dtype, jnp.float32)) + columns).astype(rows.dtype)
+
+
 class StripPoolingModule(nnx.Module):
     """Gates each pixel by what its row and its column hold. NHWC in, the same shape out.
 
@@ -45,7 +50,7 @@ class StripPoolingModule(nnx.Module):
     def gate(self, x: Float[Array, "n h w c"]) -> Float[Array, "n h w c"]:
         rows, columns = strip_pool(x)
         rows, columns = side_by_side((self.row_conv, rows), (self.column_conv, columns))
-        return jax.nn.sigmoid(self.to_gate(relu(rows + columns)))
+        return jax.nn.sigmoid(self.to_gate(relu(add_strips(rows, columns))))
 
     def __call__(self, x: Array) -> Float[Array, "n h w c"]:
         x = feature_map(x, self.channels, self.dtype)
