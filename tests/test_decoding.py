@@ -18,6 +18,7 @@ from tests.support import photo
 
 THREE, TWO = (PATTERN % 3).astype(np.uint8), (PATTERN % 2).astype(np.uint8)
 NAMES, COLORS = list("abc"), {"a": (0, 0, 0), "b": (0, 255, 0), "c": (9, 9, 200)}
+WHITE_FIRST = [(255 - i,) * 3 for i in range(256)]
 RGB = np.array(list(COLORS.values()), np.uint8)[THREE]
 
 
@@ -65,7 +66,13 @@ MASKS = {
         NAMES,
         0 * TWO + 2,
     ),
-    "every grey, white first": (with_palette(255 * (1 - TWO), [(255 - i,) * 3 for i in range(256)]), NAMES[:2], TWO),
+    "every grey, white first": (with_palette(255 * (1 - TWO), WHITE_FIRST), NAMES[:2], TWO),
+    "only the white of every grey": (with_palette(0 * TWO, WHITE_FIRST), NAMES[:2], 0 * TWO + 1),
+    "values beside an unused grey": (
+        with_palette(2 * TWO, [(0,) * 3, (128,) * 3, (255,) * 3]),
+        {"a": 0, "b": 100, "c": 255},
+        2 * TWO,
+    ),
     "two of three display greys": (with_palette(2 * TWO, [(0,) * 3, (128,) * 3, (255,) * 3]), NAMES, 2 * TWO),
     "300 classes": (np.arange(300, dtype=np.uint16)[None], list(map(str, range(300))), np.arange(300)[None]),
 }

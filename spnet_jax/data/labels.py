@@ -110,12 +110,13 @@ class LabelMap:
 
     def _is_for_display(self, palette: np.ndarray, used: np.ndarray) -> bool:
         """Entries that this file leaves unused count too, so that all files with one palette are read alike."""
-        colors, classes, unknown = palette[used], len(self.names), self._look_up(palette) == _UNKNOWN
+        colors, n, unknown = palette[used], len(self.names), self._look_up(palette) == _UNKNOWN
+        one_for_each_class = (self._of_value[:n] < _UNKNOWN).all() and used[-1] < n and not palette[n:].any()
         return bool(
             (not palette.any() and used[-1] > 0)  # saved without a palette
             or len(np.unique(_pack(colors))) < len(used)
             or unknown[(palette != palette[:, :1]).any(1)].any()  # colours that no class has
-            or (_black_and_white(colors) and used[-1] < classes and unknown[:classes].any())  # a grey for each class
+            or (_black_and_white(colors) and one_for_each_class and unknown[:n].any())
             or (self._ignores_a_class(colors, used) and unknown.any())
         )
 
