@@ -101,9 +101,9 @@ class Checkpoints:
         return None
 
     def latest_info(self) -> Info | None:
-        """The newest that can be read. Loading says what is wrong with the others."""
+        """The newest that is whole. Loading says what is wrong with the others."""
         for step in reversed(self.steps()):
-            with suppress(OSError, ValueError, KeyError, TypeError):
+            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
                 return self._info(step)
         return None
 
