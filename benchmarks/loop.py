@@ -72,6 +72,8 @@ def main(folder, recipe="camvid/spnet18", *overrides):
         finally:
             trainer.kill()
     began, ended = logged()[first], logged()[last]
+    written = (folder / f"run/checkpoints/{config.train.checkpoint_every}/info.json").stat().st_mtime
+    assert began < written < ended, "the checkpoint was not written within the timed steps"
     whole = np.diff(turns.clip(began, ended)).sum() / (last - first)
     alone = 1 / np.mean(1 / bare[(began < bare[:, 0]) & (bare[:, 0] < ended), 1])
     report("the bare step", alone)
