@@ -58,6 +58,7 @@ def test_strip_pool():
         ((2, 9, 8, 32), (1, 1, 32, 8), 2, 1),
         ((1, 6, 6, 1), (9, 9, 1, 5), 1, 1),
         ((1, 9, 8, 32), (3, 3, 32, 32), 2, 2),
+        ((1, 5, 5, 32), (2, 2, 32, 32), 1, 1),
         # Winograd's tiles: whole, cut off by either edge, and wider than the map.
         ((2, 9, 8, 32), (3, 3, 32, 40), 1, 1),
         ((3, 11, 14, 40), (3, 3, 40, 32), 1, 4),
@@ -66,7 +67,7 @@ def test_strip_pool():
 )
 def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilation, dtype, tolerance, custom):
     def expected(x, k):
-        padding = [(dilation * (size - 1) // 2,) * 2 for size in k.shape[:2]]
+        padding = [(dilation * (size // 2),) * 2 for size in k.shape[:2]]
         layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(
             x, k, (stride,) * 2, padding, None, (dilation,) * 2, layout, precision="highest"

@@ -21,43 +21,39 @@ from spnet_jax.nn.arrays import Array
 Convolution = Callable[[Array, Array], Array]
 Shape = tuple[int, ...]
 _WIDE = 32  # with fewer channels, the copies cost more than the products save
+_MOST_BYTES = 2**31  # of copies in a layer's forward pass
 
 # Along an axis, a tile is two pixels a dilation apart. Each of its four terms adds two pixels, given as
-# (steps from the tile's first pixel, sign). These are the rows of the paper's Bᵀ and A; then comes G, for both axes.
+# (steps from the tile's first pixel, sign). These are the rows of the paper's Bᵀ and of its A.
 _INPUT_TERMS = np.array([[(-1, 1), (1, -1)], [(0, 1), (1, 1)], [(1, 1), (0, -1)], [(0, 1), (2, -1)]])
 _OUTPUT_TERMS = np.array([[(0, 1), (0, 0)], [(0, 1), (1, 1)], [(0, 1), (1, -1)], [(1, -1), (1, 0)]])
+# The paper's G, for both axes at once: from 9 taps to 16 terms.
 _KERNEL_TERMS = np.kron(*[np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float32) / 2] * 2)
 
 
 def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: bool, x: Array, kernel: Array) -> Array:
     """`native(x, kernel)`, from matrix products where they are faster."""
-    if x.dtype not in (jnp.bfloat16, jnp.float32) or jax.export.is_symbolic_dim(x.size) or not x.size:
+    if not _suits(x, kernel):
         return native(x, kernel)
     kh, kw, c_in, c_out = kernel.shape
     in_tiles = (kh, kw, stride) == (3, 3, 1) and min(c_in, c_out) >= _WIDE
+    copied = 4 * (c_in * x.dtype.itemsize + c_out * 4) if in_tiles else kh * kw * c_in * x.dtype.itemsize  # a pixel
 
     def forward(x: Array, kernel: Array) -> Array:
+        slow_patches = c_in < _WIDE or (stride > 1 and kh * kw > 1)
+        if slow_patches or copied * math.prod(x.shape[:3]) > _MOST_BYTES:
+            return native(x, kernel)
         if in_tiles:
             return _from_terms(_to_terms(x, _INPUT_TERMS, dilation), kernel, x.shape, dilation)
-        if c_in < _WIDE or min(kh, stride) > 1:
-            return native(x, kernel)
         patches = _to_patches(x, kh, kw, stride, dilation)
         y = _product(patches.reshape(-1, kh * kw * c_in), _rows(kernel))
         return y.astype(x.dtype).reshape(*patches.shape[:3], c_out)
 
     def backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-        x, kernel = saved
-        if in_tiles:  # dx is a convolution with the kernel turned round, and shares its terms with dkernel
-            terms = _to_terms(grad, _INPUT_TERMS, dilation)
-            dx = _from_terms(terms, _transposed(kernel[::-1, ::-1]), x.shape, dilation)
-            dterms = _sum_over_rows(_to_terms(x, _OUTPUT_TERMS, dilation), terms)
-            dkernel: Array = jnp.tensordot(_KERNEL_TERMS.T[::-1], dterms, 1)
-        else:
-            patches = _stored(_to_patches(x, kh, kw, stride, dilation))
-            dpatches = _product(_rows(grad), _transposed(_rows(kernel))).reshape(patches.shape)
-            dx = _from_patches(dpatches, x.shape, stride, dilation)
-            dkernel = _sum_over_rows(patches.reshape(-1, kh * kw * c_in), _rows(grad))
-        return dx.astype(x.dtype), dkernel.astype(x.dtype).reshape(kernel.shape)
+        dx, dkernel = (
+            _tile_gradients(*saved, grad, dilation) if in_tiles else _patch_gradients(*saved, grad, stride, dilation)
+        )
+        return dx.astype(grad.dtype), dkernel.astype(grad.dtype).reshape(kh, kw, c_in, c_out)
 
     if custom_gradients:
         with_vjp = jax.custom_vjp(forward)
@@ -66,6 +62,18 @@ def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: 
     with_jvp = jax.custom_jvp(forward)  # or its gathers would turn into slow scatters
     with_jvp.defjvps(lambda dx, _, x, kernel: native(dx, kernel), lambda dkernel, _, x, kernel: native(x, dkernel))
     return with_jvp(x, kernel)
+
+
+def _suits(x: Array, kernel: Array) -> bool:
+    """The gathers need known sizes, a centre tap, and the whole batch on one device."""
+    mesh = jax.typeof(x).sharding.mesh
+    return (
+        x.dtype in (jnp.bfloat16, jnp.float32)
+        and all(isinstance(size, int) and size > 0 for size in (*x.shape, *kernel.shape))
+        and kernel.shape[0] % 2 == kernel.shape[1] % 2 == 1
+        and not mesh.explicit_axes
+        and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
+    )
 
 
 def _to_terms(x: Array, terms: np.ndarray, dilation: int) -> Array:
@@ -92,6 +100,14 @@ def _from_terms(terms: Array, kernel: Array, shape: Shape, dilation: int) -> Arr
         for a, b in np.ndindex(3, 3)
     ]
     return reduce(operator.add, parts).astype(terms.dtype).reshape(n, h, w, -1)
+
+
+def _tile_gradients(x: Array, kernel: Array, grad: Array, dilation: int) -> tuple[Array, Array]:
+    """x's is a convolution of `grad` with the kernel turned round, and the kernel's uses the same terms."""
+    terms = _to_terms(grad, _INPUT_TERMS, dilation)
+    dx = _from_terms(terms, _transposed(kernel[::-1, ::-1]), x.shape, dilation)
+    dmatrices = _sum_over_rows(_to_terms(x, _OUTPUT_TERMS, dilation), terms)
+    return dx, jnp.tensordot(_KERNEL_TERMS.T[::-1], dmatrices, 1)
 
 
 def _tiles(length: int, dilation: int) -> list[int]:
@@ -122,6 +138,17 @@ def _from_patches(patches: Array, shape: Shape, stride: int, dilation: int) -> A
     return reduce(operator.add, parts).reshape(shape)
 
 
+def _patch_gradients(x: Array, kernel: Array, grad: Array, stride: int, dilation: int) -> tuple[Array, Array]:
+    """At stride 1, `grad` takes the kernel's rows, last first, and x its columns: kh + kw copies, not kh · kw."""
+    kh, kw, _, c_out = kernel.shape
+    rows = kh if stride == 1 else 1
+    patches = _stored(_to_patches(x, kh // rows, kw, stride, dilation))
+    grads = _stored(_to_patches(grad, rows, 1, 1, dilation)).reshape(-1, rows * c_out)
+    dpatches = _product(grads, _rows(_transposed(kernel.reshape(rows, -1, c_out)[::-1])))
+    dkernel = _sum_over_rows(patches.reshape(dpatches.shape), grads).reshape(-1, rows, c_out).swapaxes(0, 1)[::-1]
+    return _from_patches(dpatches.reshape(patches.shape), x.shape, stride, dilation), dkernel
+
+
 def _gather(x: Array, index: tuple[Any, ...], *factors: np.ndarray) -> Array:
     """`x[index]` times the factors, as float32 rows, and zero outside x. XLA adds several of these in one pass."""
     flat = jnp.int32(0)  # the small index arrays are broadcast in that pass too
@@ -137,10 +164,9 @@ def _gather(x: Array, index: tuple[Any, ...], *factors: np.ndarray) -> Array:
 def _framed(x: Array) -> Array:
     """With a border of zeros. XLA stores the result, where it would compute x again for each of its terms."""
     frame = partial(jnp.pad, pad_width=((0, 0), (1, 1), (1, 1), (0, 0)))
-    # As integers, because XLA would store bfloat16 as float32.
-    frame_bits = jax.custom_jvp(lambda x: frame(x.view(f"uint{8 * x.dtype.itemsize}")).view(x.dtype))
+    frame_bits = jax.custom_jvp(lambda x: frame(x.view("uint16")).view(x.dtype))  # or it would be stored as float32
     frame_bits.defjvps(lambda tangent, *_: frame(tangent))
-    return frame_bits(x)
+    return frame_bits(x) if x.dtype == jnp.bfloat16 else frame(x)
 
 
 def _sum_over_rows(a: Array, b: Array) -> Array:
