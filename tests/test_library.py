@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import spnet_jax
@@ -85,6 +86,16 @@ def test_pmap_and_shard_map_equal_one_device(name):
     for result in (sharded, (y[:, 0], statistics)):
         for ours, theirs in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
             assert relative_error(ours, theirs) < 1e-3
+
+
+@every_module
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_stays_sharded_and_equals_one_device(name, kind):
+    apply, x = pure(name, train=True)
+    split = NamedSharding(jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices()[:4]), P("batch"))
+    y = jax.jit(apply)(jax.device_put(x, split))[0]
+    assert y.sharding.is_equivalent_to(split, y.ndim)
+    assert relative_error(np.asarray(y), jax.jit(apply)(x)[0]) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["spm", "mpm", "spnet"])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Float
 
 Array = jax.Array | np.ndarray
 Size = Any  # an int, or a symbol under jax.export
@@ -27,3 +28,9 @@ def feature_map(x: Array, channels: int | None = None, dtype: DTypeLike | None =
 def precision_of(x: Array) -> jax.lax.Precision | None:
     """Accelerators round float32 factors to TF32 or bfloat16 unless they are told not to."""
     return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
+def multiply_each(matrix: Float[Array, "new old"], x: Float[Array, "n old rest"]) -> Float[jax.Array, "n new rest"]:
+    """As a batch of products, whose result needs no transposing."""
+    matrices = matrix.astype(x.dtype) + jnp.zeros_like(x[:, :1, :1])  # unlike a broadcast, this is sharded as x is
+    return jnp.matmul(matrices, x, precision=precision_of(x))

@@ -7,7 +7,7 @@ from functools import partial
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from spnet_jax.nn.arrays import Array, Size, precision_of
+from spnet_jax.nn.arrays import Array, Size, multiply_each
 
 
 def bilinear_matrix(old: Size, new: Size, align_corners: bool = True) -> Float[Array, "new old"]:
@@ -28,13 +28,10 @@ def _pooling_matrix(old: Size, new: Size) -> Float[Array, "new old"]:
 
 
 def _resample(x: Array, new: Size, axis: int, matrix: Callable[[Size, Size], Array]) -> Array:
-    """As a batch of products, whose result needs no transposing."""
     before, old, after = x.shape[:axis], x.shape[axis], x.shape[axis:][1:]
     if old == new:
         return x
-    matrices = jnp.broadcast_to(matrix(old, new).astype(x.dtype), (math.prod(before), new, old))
-    y = jnp.matmul(matrices, x.reshape(matrices.shape[0], old, -1), precision=precision_of(x))
-    return y.reshape(*before, new, *after)
+    return multiply_each(matrix(old, new), x.reshape(math.prod(before), old, -1)).reshape(*before, new, *after)
 
 
 def upsample(

@@ -6,14 +6,13 @@ Expanding ‖I(j) − I(z)‖² leaves sums over the window that do not depend o
 separable filters. The terms nearly cancel, so all of this is float32, with the colours centred.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from spnet_jax.nn.arrays import Array, feature_map
+from spnet_jax.nn.arrays import Array, feature_map, multiply_each
 from spnet_jax.nn.flow import follow_flow
 
 _TILE = 128
@@ -100,8 +99,7 @@ def _down(x: Array, taps: np.ndarray) -> Array:
         low, high = max(start - before, 0), min(stop + len(taps) - 1 - before, height)
         tap = np.arange(low, high) - np.arange(start, stop)[:, None] + before
         band = np.where((tap >= 0) & (tap < len(taps)), taps.take(tap, mode="clip"), 0)
-        bands = jnp.broadcast_to(band, (rows.shape[0], *band.shape))
-        tiles.append(jnp.matmul(bands, rows[:, low:high], precision=jax.lax.Precision.HIGHEST))
+        tiles.append(multiply_each(band, rows[:, low:high]))
     return jnp.concatenate(tiles, 1).reshape(x.shape)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Integer
 
-from spnet_jax.nn.arrays import Array, AxisName
+from spnet_jax.nn.arrays import Array, AxisName, multiply_each
 from spnet_jax.nn.resample import bilinear_matrix
 
 _BAND_ELEMENTS = 2**21  # full-size logits alive at a time, for each image
@@ -78,10 +78,10 @@ def _in_bands(logits: Array, labels: Array, weights: Array) -> tuple[Array, Arra
 
     def band(total: jax.Array, inputs: tuple[Array, Array, Array]) -> tuple[jax.Array, Array]:
         down, labels, weights = inputs
-        down = jnp.broadcast_to(down, (n, rows, h))  # as a batch of products, whose result needs no transposing
-        fine = product(product(down, coarse).reshape(n, rows, classes, w), across.T)
+        fine = product(multiply_each(down, coarse).reshape(n, rows, classes, w), across.T)
         loss, gradient = _loss_and_gradient(fine, labels, weights, axis=2)
-        return total + product(down.mT, product(gradient, across).reshape(n, rows, -1)), loss
+        gradient = multiply_each(down.T, product(gradient, across).reshape(n, rows, classes * w))
+        return total + gradient.astype(total.dtype), loss
 
     gradient, losses = jax.lax.scan(band, jnp.zeros_like(coarse), (down, split(labels), split(weights)))
     return losses.sum(), gradient.reshape(n, h, classes, w).swapaxes(2, 3)
