@@ -142,10 +142,11 @@ def _patch_gradients(x: Array, kernel: Array, grad: Array, stride: int, dilation
     """At stride 1, `grad` takes the kernel's rows, last first, and x its columns: kh + kw copies, not kh · kw."""
     kh, kw, _, c_out = kernel.shape
     rows = kh if stride == 1 else 1
-    patches = _stored(_to_patches(x, kh // rows, kw, stride, dilation))
-    grads = _stored(_to_patches(grad, rows, 1, 1, dilation)).reshape(-1, rows * c_out)
+    patches = _to_patches(x, kh // rows, kw, stride, dilation)
+    grads = _stored(_rows(_to_patches(grad, rows, 1, 1, dilation))).reshape(-1, rows * c_out)
     dpatches = _product(grads, _rows(_transposed(kernel.reshape(rows, -1, c_out)[::-1])))
-    dkernel = _sum_over_rows(patches.reshape(dpatches.shape), grads).reshape(-1, rows, c_out).swapaxes(0, 1)[::-1]
+    dmatrix = _sum_over_rows(_stored(_rows(patches)).reshape(dpatches.shape), grads)
+    dkernel = dmatrix.reshape(-1, rows, c_out).swapaxes(0, 1)[::-1]
     return _from_patches(dpatches.reshape(patches.shape), x.shape, stride, dilation), dkernel
 
 
