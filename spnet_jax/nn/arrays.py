@@ -32,5 +32,5 @@ def precision_of(x: Array) -> jax.lax.Precision | None:
 
 def multiply_each(matrix: Float[Array, "new old"], x: Float[Array, "n old rest"]) -> Float[jax.Array, "n new rest"]:
     """As a batch of products, whose result needs no transposing."""
-    matrices = matrix.astype(x.dtype) + jnp.zeros_like(x[:, :1, :1])  # unlike a broadcast, this is sharded as x is
+    matrices = jnp.where(True, matrix.astype(x.dtype), x[:, :1, :1])  # a broadcast that takes on x's sharding
     return jnp.matmul(matrices, x, precision=precision_of(x))
