@@ -60,9 +60,9 @@ def test_strip_pool():
         ((1, 9, 8, 32), (3, 3, 32, 32), 2, 2),
         ((1, 5, 5, 32), (2, 2, 32, 32), 1, 1),
         # Winograd's tiles: whole, cut off by either edge, and wider than the map.
-        ((2, 9, 8, 32), (3, 3, 32, 40), 1, 1),
-        ((3, 11, 14, 40), (3, 3, 40, 32), 1, 4),
-        ((1, 1, 5, 32), (3, 3, 32, 32), 1, 16),
+        ((2, 19, 18, 32), (3, 3, 32, 40), 1, 1),
+        ((3, 19, 14, 40), (3, 3, 40, 32), 1, 4),
+        ((16, 1, 37, 32), (3, 3, 32, 32), 1, 16),
     ],
 )
 def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilation, dtype, tolerance, custom):
@@ -93,16 +93,17 @@ def test_a_wide_convolution_can_be_mapped_and_differentiated_twice(custom):
     def xlas(x, k):
         return jax.lax.conv_general_dilated(x, k, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 1, 1, "highest")
 
+    inputs = noise(2, 1, 25, 24, 32), noise(2, 3, 3, 32, 32, seed=1)
     ours, theirs = (
-        jax.jit(jax.vmap(jax.grad(partial(penalty, f), (0, 1))))(noise(2, 1, 5, 4, 32), noise(2, 3, 3, 32, 32, seed=1))
+        jax.jit(jax.vmap(jax.grad(partial(penalty, f), (0, 1))))(*inputs)
         for f in (partial(nn.conv2d, custom_gradients=custom), xlas)
     )
     assert all(relative_error(a, b) < 1e-5 for a, b in zip(ours, theirs, strict=True))
 
 
-@pytest.mark.parametrize("shape", ["1, 5, 4, 32", "n, h, w, 32"])
+@pytest.mark.parametrize("shape", ["1, 25, 24, 32", "n, h, w, 32"])
 def test_a_wide_convolution_can_be_exported(shape):
-    x, convolve = noise(1, 5, 4, 32), jax.jit(partial(nn.conv2d, kernel=noise(3, 3, 32, 32, seed=1)))
+    x, convolve = noise(1, 25, 24, 32), jax.jit(partial(nn.conv2d, kernel=noise(3, 3, 32, 32, seed=1)))
     exported = jax.export.export(convolve)(jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32"))
     assert relative_error(exported.call(x), convolve(x)) < 1e-5
 

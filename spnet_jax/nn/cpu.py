@@ -7,7 +7,7 @@ pixels instead of 36. The others multiply a matrix of patches. Nothing here reac
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -21,6 +21,7 @@ from spnet_jax.nn.arrays import Array
 Convolution = Callable[[Array, Array], Array]
 Shape = tuple[int, ...]
 _WIDE = 32  # with fewer channels, the copies cost more than the products save
+_MANY = 512  # with fewer pixels, so does turning the kernel into terms
 _MOST_BYTES = 2**31  # of copies in a layer's forward pass
 
 # Along an axis, a tile is two pixels a dilation apart. Each of its four terms adds two pixels, given as
@@ -35,19 +36,18 @@ def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: 
     """`native(x, kernel)`, from matrix products where they are faster."""
     if not _suits(x, kernel):
         return native(x, kernel)
-    kh, kw, c_in, c_out = kernel.shape
-    in_tiles = (kh, kw, stride) == (3, 3, 1) and min(c_in, c_out) >= _WIDE
+    (kh, kw, c_in, c_out), pixels = kernel.shape, math.prod(x.shape[:3])
+    in_tiles = (kh, kw, stride) == (3, 3, 1) and min(c_in, c_out) >= _WIDE and pixels >= _MANY
     copied = 4 * (c_in * x.dtype.itemsize + c_out * 4) if in_tiles else kh * kw * c_in * x.dtype.itemsize  # a pixel
 
     def forward(x: Array, kernel: Array) -> Array:
         slow_patches = c_in < _WIDE or (stride > 1 and kh * kw > 1)
-        if slow_patches or copied * math.prod(x.shape[:3]) > _MOST_BYTES:
+        if slow_patches or copied * pixels > _MOST_BYTES:
             return native(x, kernel)
         if in_tiles:
             return _from_terms(_to_terms(x, _INPUT_TERMS, dilation), kernel, x.shape, dilation)
         patches = _to_patches(x, kh, kw, stride, dilation)
-        y = _product(patches.reshape(-1, kh * kw * c_in), _rows(kernel))
-        return y.astype(x.dtype).reshape(*patches.shape[:3], c_out)
+        return _product(_rows(patches), _rows(kernel)).astype(x.dtype).reshape(*patches.shape[:3], c_out)
 
     def backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
         dx, dkernel = (
@@ -80,7 +80,8 @@ def _to_terms(x: Array, terms: np.ndarray, dilation: int) -> Array:
     """(n, h, w, c) → (16, tiles, c)"""
     n, h, w, c = x.shape
     a, b, image, top, left = np.ix_(range(4), range(4), range(n), _tiles(h, dilation), _tiles(w, dilation))
-    framed, parts = _framed(x), []
+    # XLA stores a padded x, where it would compute a bare one again for each term.
+    framed, parts = _copy(lambda x: jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), x), []
     for (down, row_sign), (across, column_sign) in product(terms.transpose(1, 2, 0), repeat=2):
         pixel = image, 1 + top + down[a] * dilation, 1 + left + across[b] * dilation
         parts.append(_gather(framed, pixel, row_sign[a], column_sign[b]))
@@ -116,13 +117,17 @@ def _tiles(length: int, dilation: int) -> list[int]:
 
 
 def _to_patches(x: Array, kh: int, kw: int, stride: int, dilation: int) -> Array:
-    """(n, h, w, c) → (n, new_h, new_w, kh, kw, c)"""
-    n, h, w, c = x.shape
-    if kh == kw == 1:
-        return x[:, ::stride, ::stride, None, None]
-    image, row, column, a, b = np.ix_(range(n), range(0, h, stride), range(0, w, stride), range(kh), range(kw))
-    patches = _gather(x, (image, row + (a - kh // 2) * dilation, column + (b - kw // 2) * dilation))
-    return patches.astype(x.dtype).reshape(n, row.size, column.size, kh, kw, c)
+    """(n, h, w, c) → (n, new_h, new_w, kh · kw · c)"""
+
+    def spread(x: Array) -> Array:
+        for axis, taps in ((2, kw), (1, kh)):
+            offsets = dilation * (np.arange(taps) - taps // 2)
+            shifts = [[(-offset, offset, 0) if i == axis else (0, 0, 0) for i in range(4)] for offset in offsets]
+            shifted = [jax.lax.pad(x, x.dtype.type(0), shift) for shift in shifts]
+            x = jnp.concatenate([jax.lax.slice_in_dim(part, 0, None, stride, axis) for part in shifted], -1)
+        return x
+
+    return _copy(spread, x) if kh * kw > 1 else x[:, ::stride, ::stride]
 
 
 def _from_patches(patches: Array, shape: Shape, stride: int, dilation: int) -> Array:
@@ -140,14 +145,13 @@ def _from_patches(patches: Array, shape: Shape, stride: int, dilation: int) -> A
 
 def _patch_gradients(x: Array, kernel: Array, grad: Array, stride: int, dilation: int) -> tuple[Array, Array]:
     """At stride 1, `grad` takes the kernel's rows, last first, and x its columns: kh + kw copies, not kh · kw."""
-    kh, kw, _, c_out = kernel.shape
+    kh, kw, c_in, c_out = kernel.shape
     rows = kh if stride == 1 else 1
     patches = _to_patches(x, kh // rows, kw, stride, dilation)
-    grads = _stored(_rows(_to_patches(grad, rows, 1, 1, dilation))).reshape(-1, rows * c_out)
+    grads = _stored(_rows(_to_patches(grad, rows, 1, 1, dilation)))
     dpatches = _product(grads, _rows(_transposed(kernel.reshape(rows, -1, c_out)[::-1])))
-    dmatrix = _sum_over_rows(_stored(_rows(patches)).reshape(dpatches.shape), grads)
-    dkernel = dmatrix.reshape(-1, rows, c_out).swapaxes(0, 1)[::-1]
-    return _from_patches(dpatches.reshape(patches.shape), x.shape, stride, dilation), dkernel
+    dkernel = _sum_over_rows(_rows(patches), grads).reshape(-1, rows, c_out).swapaxes(0, 1)[::-1]
+    return _from_patches(dpatches.reshape(*patches.shape[:3], -1, kw, c_in), x.shape, stride, dilation), dkernel
 
 
 def _gather(x: Array, index: tuple[Any, ...], *factors: np.ndarray) -> Array:
@@ -162,12 +166,11 @@ def _gather(x: Array, index: tuple[Any, ...], *factors: np.ndarray) -> Array:
     return rows * weight.reshape(-1, 1)
 
 
-def _framed(x: Array) -> Array:
-    """With a border of zeros. XLA stores the result, where it would compute x again for each of its terms."""
-    frame = partial(jnp.pad, pad_width=((0, 0), (1, 1), (1, 1), (0, 0)))
-    frame_bits = jax.custom_jvp(lambda x: frame(x.view("uint16")).view(x.dtype))  # or it would be stored as float32
-    frame_bits.defjvps(lambda tangent, *_: frame(tangent))
-    return frame_bits(x) if x.dtype == jnp.bfloat16 else frame(x)
+def _copy(rearrange: Callable[[Array], Array], x: Array) -> Array:
+    """`rearrange(x)`, on bfloat16's bits: XLA would copy its values by way of float32."""
+    on_bits = jax.custom_jvp(lambda x: rearrange(x.view("uint16")).view(x.dtype))
+    on_bits.defjvps(lambda tangent, *_: rearrange(tangent))
+    return on_bits(x) if x.dtype == jnp.bfloat16 else rearrange(x)
 
 
 def _sum_over_rows(a: Array, b: Array) -> Array:
