@@ -33,9 +33,10 @@ def start(folder):
 
 
 def peak(folder):
-    a, b = jnp.ones((7200, 3072), "bfloat16"), jnp.ones((3072, 1536), "bfloat16")
-    seconds = median_seconds(partial(jnp.dot, preferred_element_type="float32"), a, b, rounds=9)
-    report(f"a bfloat16 matrix product: {2 * a.size * b.shape[1] / seconds / 1e9:.0f} GFLOP/s", seconds)
+    for rows, inner, columns in ((7200, 512, 2048), (7200, 1024, 256), (4096, 3584, 8192)):
+        a, b = jnp.ones((rows, inner), "bfloat16"), jnp.ones((inner, columns), "bfloat16")
+        seconds = median_seconds(partial(jnp.dot, preferred_element_type="float32"), a, b, rounds=15)
+        report(f"{a.shape} @ {b.shape} in bfloat16: {2 * a.size * columns / seconds / 1e9:.0f} GFLOP/s", seconds)
 
 
 def modules(folder):

@@ -121,7 +121,7 @@ def _to_patches(x: Array, kh: int, kw: int, stride: int, dilation: int) -> Array
 
     def spread(x: Array) -> Array:
         for axis, taps in ((2, kw), (1, kh)):
-            offsets = dilation * (np.arange(taps) - taps // 2)
+            offsets = [dilation * (tap - taps // 2) for tap in range(taps)]
             shifts = [[(-offset, offset, 0) if i == axis else (0, 0, 0) for i in range(4)] for offset in offsets]
             shifted = [jax.lax.pad(x, x.dtype.type(0), shift) for shift in shifts]
             x = jnp.concatenate([jax.lax.slice_in_dim(part, 0, None, stride, axis) for part in shifted], -1)
