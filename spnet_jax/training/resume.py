@@ -50,8 +50,8 @@ def resume_point(checkpoints: Checkpoints, wanted: Info) -> Snapshot | None:
 def inherited_holdout_edge(config: Config) -> str | None:
     """From the run that is resumed, or a run on the same folder that it starts from: what they trained on stays out."""
     earlier = Checkpoints(config.run_dir).latest_info()
-    if earlier is None and config.model.init_from:
-        source = open_snapshot(config.model.init_from).info
+    if earlier is None and (folder := config.model.init_from):
+        source = Checkpoints(folder).latest_info() or open_snapshot(folder).info  # an export has no checkpoints
         earlier = source if source.config.data.root == config.data.root else None
     return earlier.holdout_edge_for(config.data) if earlier else None
 
