@@ -45,6 +45,13 @@ def test_strip_pool():
     np.testing.assert_allclose(columns, x.mean(1, keepdims=True), atol=1e-6)
 
 
+def xlas_convolution(x, k, stride=1, dilation=1):
+    padding, layout = [(dilation * (size // 2),) * 2 for size in k.shape[:2]], ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, k, (stride,) * 2, padding, None, (dilation,) * 2, layout, precision="highest"
+    )
+
+
 @pytest.mark.parametrize("custom", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
 @pytest.mark.parametrize(
@@ -66,12 +73,7 @@ def test_strip_pool():
     ],
 )
 def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilation, dtype, tolerance, custom):
-    def expected(x, k):
-        padding = [(dilation * (size // 2),) * 2 for size in k.shape[:2]]
-        layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(
-            x, k, (stride,) * 2, padding, None, (dilation,) * 2, layout, precision="highest"
-        )
+    expected = partial(xlas_convolution, stride=stride, dilation=dilation)
 
     def actual(x, k):
         return nn.conv2d(x.astype(dtype), k, stride, dilation, custom).astype("float32")
@@ -90,13 +92,10 @@ def test_a_wide_convolution_can_be_mapped_and_differentiated_twice(custom):
         slope = jax.grad(lambda x: jnp.square(convolve(x, k)).sum())(x)
         return jnp.square(slope).sum()
 
-    def xlas(x, k):
-        return jax.lax.conv_general_dilated(x, k, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 1, 1, "highest")
-
     inputs = noise(2, 1, 25, 24, 32), noise(2, 3, 3, 32, 32, seed=1)
     ours, theirs = (
         jax.jit(jax.vmap(jax.grad(partial(penalty, f), (0, 1))))(*inputs)
-        for f in (partial(nn.conv2d, custom_gradients=custom), xlas)
+        for f in (partial(nn.conv2d, custom_gradients=custom), xlas_convolution)
     )
     assert all(relative_error(a, b) < 1e-5 for a, b in zip(ours, theirs, strict=True))
 
