@@ -1,15 +1,24 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# uv finds or fetches the Python of .python-version. Where it is missing, it gets an environment of its own.
+UV := $(or $(shell command -v uv),.uv/bin/uv)
+COMPILE := $(UV) pip compile --quiet --upgrade --universal --no-header --no-annotate --no-emit-package typing
 
-.PHONY: install quickstart test test-slow lint lock
+.PHONY: install install-peers quickstart test test-slow lint lock
 
 install: .venv/installed
 
-.venv/installed: requirements.lock pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-deps --requirement requirements.lock
-	$(BIN)/pip install --quiet --no-deps --editable .
+.uv/bin/uv:
+	python3 -m venv .uv
+	.uv/bin/pip install --quiet uv
+
+.venv/installed: requirements.lock pyproject.toml .python-version | $(UV)
+	$(BIN)/python --version 2>/dev/null | grep -qF " $$(cat .python-version)." || $(UV) venv --quiet --clear --seed .venv
+	$(UV) pip install --quiet --python .venv --no-deps --requirement requirements.lock --editable .
 	touch $@
+
+# PyTorch and the other libraries that tests and benchmarks compare with. Without them, those tests skip.
+install-peers: install
+	$(UV) pip install --quiet --python .venv --no-deps --requirement requirements-peers.lock
 
 quickstart: install
 	$(BIN)/spnet train quickstart
@@ -27,7 +36,6 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs uv.
-lock:
-	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--no-emit-package typing --extra gcs --group dev --output-file requirements.lock pyproject.toml
+lock: | $(UV)
+	$(COMPILE) --extra gcs --group dev pyproject.toml --output-file requirements.lock
+	$(COMPILE) --group peers --constraint requirements.lock --output-file requirements-peers.lock

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from spnet_jax.config import ClusterConfig
 from spnet_jax.errors import UserError
-
-T = TypeVar("T")
 
 # Batch norm covers the members of a group, and a batch is split over both axes.
 GROUP, MEMBER = AXES = ("group", "member")
@@ -84,17 +82,17 @@ def connect(mesh: Mesh) -> None:
         jax.block_until_ready(jax.jit(sums)(shard(np.zeros(jax.local_device_count(), np.float32), mesh)))
 
 
-def replicate(tree: T, mesh: Mesh) -> T:
+def replicate[T](tree: T, mesh: Mesh) -> T:
     """Every host passes the same values."""
     return _place(tree, NamedSharding(mesh, WHOLE))
 
 
-def shard(tree: T, mesh: Mesh) -> T:
+def shard[T](tree: T, mesh: Mesh) -> T:
     """Every host passes its own part of the leading axis."""
     return _place(tree, NamedSharding(mesh, SPLIT))
 
 
-def local_copy(tree: T) -> T:
+def local_copy[T](tree: T) -> T:
     """Replicated arrays as ordinary ones on this host's first device, without copying."""
     return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
@@ -107,7 +105,7 @@ def gather(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(gathered).view(values.dtype)
 
 
-def _place(tree: T, sharding: NamedSharding) -> T:
+def _place[T](tree: T, sharding: NamedSharding) -> T:
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree)

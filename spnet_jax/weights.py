@@ -1,7 +1,7 @@
 """A module's weights as a flat mapping from names to arrays: the form in which they are stored."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from flax import nnx
 from spnet_jax.errors import UserError, first_few
 
 Weights = Mapping[str, Any]
-M = TypeVar("M", bound=nnx.Module)
 
 
 def name_of(path: tuple[Any, ...]) -> str:
@@ -53,7 +52,7 @@ def assign(variables: Mapping[str, nnx.Variable[Any]], weights: Weights, source:
         variable.set_value(jnp.asarray(weights[name], variable.dtype))
 
 
-def bind(skeleton: M, weights: Weights, key: jax.Array) -> M:
+def bind[M: nnx.Module](skeleton: M, weights: Weights, key: jax.Array) -> M:
     """A copy of `skeleton`, which may be abstract, with these weights and keys folded from `key`."""
     model = nnx.clone(skeleton)
     for name, variable in variables_of(model).items():

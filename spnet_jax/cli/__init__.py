@@ -17,8 +17,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     import jax
-    from tqdm.contrib.logging import logging_redirect_tqdm
 
+    from spnet_jax.progress import logging_redirect_tqdm
     from spnet_jax.runtime import prepare_process
 
     prepare_process()

@@ -6,8 +6,15 @@ from importlib.metadata import version
 from typing import Any
 
 
+class _Parser(argparse.ArgumentParser):
+    """Subcommands inherit their parent's class, but not its arguments."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(suggest_on_error=True, **arguments)
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="spnet", description="Semantic segmentation with SPNet and DPN.")
+    parser = _Parser(prog="spnet", description="Semantic segmentation with SPNet and DPN.")
     parser.add_argument("--version", action="version", version=version("spnet-jax"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -46,7 +46,7 @@ class LabelMap:
         table = {(v, v, v): label for v, label in values.items() if v < 256} | rgb
         packed = _pack(np.array(list(table), np.int32).reshape(-1, 3))
         order = np.argsort(packed)
-        self._color_keys = np.append(packed[order], 2**24)
+        self._color_keys = np.append(packed[order], np.int32(2**24))
         self._of_color = np.append(np.array(list(table.values()), np.uint16)[order], np.uint16(_UNKNOWN))
 
     def example(self, image: bytes, mask: bytes, image_name: object, mask_name: object) -> Example:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from spnet_jax.data.dataset import Dataset, Item, Split
 from spnet_jax.errors import UserError
+from spnet_jax.progress import tqdm
 from spnet_jax.threads import map_ahead
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 from etils import epath
-from tqdm import tqdm
 
 from spnet_jax.data.dataset import Dataset, Item
 from spnet_jax.data.images import encode_png, is_plain_rgb
 from spnet_jax.errors import UserError
 from spnet_jax.files import PathLike, absolute, is_remote
+from spnet_jax.progress import tqdm
 from spnet_jax.threads import map_ahead
 
 FORMAT_VERSION = 1

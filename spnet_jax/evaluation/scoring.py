@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from spnet_jax import parallel
 from spnet_jax.data.dataset import Split
 from spnet_jax.evaluation.metrics import Tally
 from spnet_jax.evaluation.predictor import Predictor
+from spnet_jax.progress import tqdm
 from spnet_jax.threads import map_ahead
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from tqdm import tqdm
 
 from spnet_jax.data.class_tables import benchmark_rows
 from spnet_jax.data.clips import neighbours, stack_frames
@@ -17,6 +16,7 @@ from spnet_jax.errors import UserError
 from spnet_jax.evaluation.predictor import Predictor
 from spnet_jax.files import absolute, identity, write_whole
 from spnet_jax.models.dpn import takes_clips
+from spnet_jax.progress import tqdm
 from spnet_jax.threads import map_ahead
 from spnet_jax.tools.pictures import overlay
 

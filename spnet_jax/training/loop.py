@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from spnet_jax import parallel
 from spnet_jax.data.dataset import Split
@@ -19,6 +18,7 @@ from spnet_jax.errors import UserError
 from spnet_jax.evaluation.predictor import Predictor
 from spnet_jax.evaluation.scoring import score
 from spnet_jax.history import Row
+from spnet_jax.progress import tqdm
 from spnet_jax.snapshot import Info, Snapshot
 from spnet_jax.stopping import Stopped, StopSignal
 from spnet_jax.training.optimizer import learning_rate
