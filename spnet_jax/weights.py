@@ -1,6 +1,6 @@
 """A module's weights as a flat mapping from names to arrays: the form in which they are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,11 @@ def variables_of(module: nnx.Module) -> dict[str, nnx.Variable[Any]]:
         for path, node in nnx.iter_graph(module)
         if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
     }
+
+
+def names_of(variables: Iterable[object], module: nnx.Module) -> set[str]:
+    wanted = set(map(id, variables))
+    return {name for name, variable in variables_of(module).items() if id(variable) in wanted}
 
 
 def weights_of(module: nnx.Module) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """What several test files share."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -74,3 +77,16 @@ def randomize(module, seed=0):
     for variable in variables_of(module).values():
         variable[...] += random.uniform(-0.1, 0.1, variable.shape).astype(np.float32)
     return module
+
+
+@contextmanager
+def as_on_an_accelerator():
+    """What is traced inside takes the accelerator's form of every operation, and still runs on the CPU."""
+    from spnet_jax.nn import conv, platforms
+
+    fresh = jax.jit(lambda *arguments: conv.conv2d(*arguments), static_argnums=(2, 3, 4))  # with no traces cached
+    with (
+        mock.patch.object(platforms, "by_platform", lambda *operands, cpu, accelerator: accelerator(*operands)),
+        mock.patch.object(conv, "_shared_conv2d", fresh),
+    ):
+        yield

@@ -10,12 +10,13 @@ from flax import nnx
 from scipy import ndimage
 from scipy.special import softmax
 
-from spnet_jax import Predictor, UserError, nn, normalize
+from spnet_jax import Predictor, UserError, create_model, nn, normalize, parallel
 from spnet_jax.data.dataset import IGNORE, Example, Item, Split
-from spnet_jax.evaluation import kernels, predictor
+from spnet_jax.evaluation import blocks
 from spnet_jax.evaluation.metrics import Tally
 from spnet_jax.evaluation.scoring import score
-from tests.support import photo
+from spnet_jax.weights import host_weights_of
+from tests.support import photo, randomize
 
 
 class Toy(nnx.Module):
@@ -73,21 +74,46 @@ def test_probabilities_follow_the_protocol(size, settings):
 def test_a_large_image_summed_in_blocks_is_the_same(monkeypatch):
     rgb, ours = photo(300, 1100), Predictor(Toy(), scales=(0.5, 1), window=128)
     whole = ours.probabilities(rgb)
-    monkeypatch.setattr(predictor, "_BLOCK_BYTES", 1)
-    assert len(list(ours._blocks(rgb))) == 10
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 1)
+    assert len(list(blocks.blocks_of(rgb, ours.protocol, 4))) == 10
     np.testing.assert_array_equal(ours.probabilities(rgb), whole)
 
 
-@pytest.mark.parametrize("most_windows", [1, 4])  # as on a CPU, and as on an accelerator
-def test_many_sizes_compile_nothing_more_and_do_not_affect_each_other(most_windows):
+@pytest.mark.parametrize("batch", [1, 4])  # as on a CPU, and as on an accelerator
+def test_many_sizes_compile_nothing_more_and_do_not_affect_each_other(batch, caplog):
     ours = Predictor(Toy(), scales=(0.5, 1), flip=True, window=32)
-    ours._most_windows = most_windows
+    ours._summer.batch = batch
     list(ours.map([photo(60, 60)] * 4))
-    before = ours._run._cache_size(), kernels.add_window._cache_size()
     images = [photo(9 + 7 * i, 90 - 5 * i, seed=i) for i in range(11)]
-    for image, together in zip(images, ours.map(images), strict=True):
-        np.testing.assert_array_equal(together, ours(image))
-    assert (ours._run._cache_size(), kernels.add_window._cache_size()) == before
+    with jax.log_compiles():
+        together, apart = list(ours.map(images)), [ours(image) for image in images]
+    assert "Compiling" not in caplog.text
+    for one, other in zip(together, apart, strict=True):
+        np.testing.assert_array_equal(one, other)
+    np.testing.assert_allclose(ours.probabilities(images[5]), plainly(images[5], (0.5, 1), True, window=32), atol=1e-4)
+
+
+def test_an_image_travels_once_and_its_windows_share_their_calls(monkeypatch):
+    ours = Predictor(Toy(), scales=(0.5, 0.75, 1, 1.25, 1.5, 1.75), flip=True, base_size=51, window=48)
+    sent, calls, shard, add = [], [], parallel.shard, ours._summer._add
+    monkeypatch.setattr(parallel, "shard", lambda x, mesh: sent.append(x.dtype) or shard(x, mesh))
+    monkeypatch.setattr(ours._summer, "_add", lambda *a: calls.append(len(a[2][0][1])) or add(*a))
+    ours(photo(51, 68))
+    assert sent == [np.uint8] and calls == [1 + 1 + 2 + 2 + 4 + 6]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_batch_norm_is_folded_once_into_a_copy(dtype):
+    model = randomize(create_model("spnet18", 3, width=2, mpms=1, placement="none", dtype=dtype, rngs=nnx.Rngs(0)))
+    before, rgb = host_weights_of(model), photo(33, 41)
+    ours = Predictor(model)
+    floats = [x for x in ours._summer.model.arrays if x.ndim]
+    assert sum(x.ndim == 1 for x in floats) == sum(x.ndim == 4 for x in floats)  # a bias for each kernel, and no more
+    assert sum(x.ndim == 4 and x.dtype != dtype for x in floats) <= 2  # the auxiliary head's are not used
+    assert all(np.array_equal(x, before[name]) for name, x in host_weights_of(model).items())
+    model.eval()
+    expected = softmax(nnx.jit(lambda m: m(normalize(rgb[None])))(model)[0], -1)
+    np.testing.assert_allclose(ours.probabilities(rgb), expected, atol=1e-5 if dtype == "float32" else 1e-2)
 
 
 @pytest.mark.parametrize("image", [photo().astype(np.float32), photo()[..., 0], photo()[None], photo(0, 4)])
@@ -112,7 +138,7 @@ def test_each_example_counts_once_when_the_split_does_not_divide_by_the_devices(
 def test_scores_leave_out_ignored_pixels_and_absent_classes():
     tally = Tally("abcd")
     tally.add(np.array([[0, 0, 1, 1, IGNORE]], np.uint16), np.array([[0, 1, 1, 2, 3]], np.uint16))
-    tally.counts *= 2**33
+    tally.counts = jax.tree.map(lambda counts: counts * 2**33, tally.counts)
     scores = tally.scores()
     assert scores["class_iou"] == pytest.approx({"a": 50, "b": 100 / 3, "c": 0, "d": None})
     assert scores["miou"] == pytest.approx((50 + 100 / 3) / 3) and scores["pixel_accuracy"] == 50

@@ -1,6 +1,7 @@
 """The shared operations against direct formulas."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -14,9 +15,10 @@ from hypothesis import strategies as st
 from spnet_jax import nn
 from spnet_jax.nn.max_pooling import max_pool
 from spnet_jax.training import loss
-from tests.support import noise, randomize, relative_error
+from spnet_jax.weights import bind, weights_of
+from tests.support import as_on_an_accelerator, noise, randomize, relative_error
 
-sides = st.integers(1, 23)
+sides = st.integers(1, 23) | st.integers(40, 60)  # small maps are resampled in one product, and others in two
 
 
 @given(sides, sides, sides, sides)
@@ -52,7 +54,9 @@ def xlas_convolution(x, k, stride=1, dilation=1):
     )
 
 
-@pytest.mark.parametrize("custom", [False, True])
+@pytest.mark.parametrize(
+    ("custom", "platform"), [(False, nullcontext), (True, nullcontext), (True, as_on_an_accelerator)]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
 @pytest.mark.parametrize(
     ("shape", "kernel", "stride", "dilation"),
@@ -60,6 +64,7 @@ def xlas_convolution(x, k, stride=1, dilation=1):
         ((2, 9, 8, 32), (3, 3, 32, 16), 1, 1),
         ((2, 5, 7, 40), (3, 3, 40, 3), 1, 16),
         ((1, 9, 1, 128), (3, 1, 128, 8), 1, 1),
+        ((2, 1, 9, 16), (1, 3, 16, 8), 1, 1),
         ((1, 1, 1, 64), (1, 1, 64, 1), 1, 1),
         ((2, 9, 8, 3), (7, 7, 3, 8), 2, 1),
         ((2, 9, 8, 32), (1, 1, 32, 8), 2, 1),
@@ -72,7 +77,7 @@ def xlas_convolution(x, k, stride=1, dilation=1):
         ((16, 1, 37, 32), (3, 3, 32, 32), 1, 16),
     ],
 )
-def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilation, dtype, tolerance, custom):
+def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilation, dtype, tolerance, custom, platform):
     expected = partial(xlas_convolution, stride=stride, dilation=dilation)
 
     def actual(x, k):
@@ -82,7 +87,9 @@ def test_convolution_and_its_gradients_equal_xlas(shape, kernel, stride, dilatio
         y, backward = jax.vjp(function, noise(*shape), noise(*kernel, seed=1))
         return y, *backward(noise(*y.shape, seed=2))
 
-    for ours, theirs in zip(*(jax.jit(with_gradients, static_argnums=0)(f) for f in (actual, expected)), strict=True):
+    with platform():
+        results = [jax.jit(with_gradients, static_argnums=0)(f) for f in (actual, expected)]
+    for ours, theirs in zip(*results, strict=True):
         assert relative_error(ours, theirs) < tolerance
 
 
@@ -118,6 +125,57 @@ def test_batch_norm_keeps_unbiased_float32_statistics(dtype):
     assert relative_error(norm.var[...], 0.9 + 0.1 * exact.var((0, 1, 2), ddof=1)) < 1e-5
 
 
+@pytest.mark.parametrize("platform", [nullcontext, as_on_an_accelerator])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("c_out", "size", "stride", "relu", "frozen"),
+    [
+        (8, 3, 1, True, False),
+        (8, 1, 1, False, False),
+        (64, 1, 1, False, False),  # these two widen, so their statistics come from the input
+        (32, 1, 2, True, False),
+        (8, 3, 1, True, True),
+    ],
+)
+def test_the_trainers_conv_norm_equals_its_formula(c_out, size, stride, relu, frozen, dtype, tolerance, platform):
+    layer = randomize(nn.ConvNorm(16, c_out, size, stride=stride, relu=relu, rngs=nnx.Rngs(0)))
+    layer.set_attributes(custom_gradients=True, use_running_average=frozen)
+    start, x = weights_of(layer), jnp.asarray(noise(4, 15, 17, 16).clip(0) + 0.5, dtype)
+
+    def actual(x, weights):
+        own = bind(layer, weights, jax.random.key(0))
+        return own(x).astype("float32"), (own.norm.mean[...], own.norm.var[...])
+
+    def formula(x, weights):
+        y = xlas_convolution(x.astype("float32"), weights["conv.kernel"], stride)
+        mean, variance = running = weights["norm.mean"], weights["norm.var"]
+        if not frozen:
+            running = 0.9 * mean + 0.1 * y.mean((0, 1, 2)), 0.9 * variance + 0.1 * y.var((0, 1, 2), ddof=1)
+            mean, variance = y.mean((0, 1, 2)), y.var((0, 1, 2))
+        return (y - mean) / jnp.sqrt(variance + 1e-5) * weights["norm.scale"] + weights["norm.bias"], running
+
+    def expected(x, weights):
+        y, running = formula(x, weights)
+        return jnp.maximum(y, 0) if relu else y, running
+
+    def with_gradients(function):
+        y, backward, running = jax.vjp(function, x, start, has_aux=True)
+        clear = jnp.abs(formula(x, start)[0]) > 0.1  # rounding can carry the others across the ReLU
+        dx, dweights = backward(clear * noise(*y.shape, seed=1))
+        return y, *running, dx, *(dweights[name] for name in ("conv.kernel", "norm.scale", "norm.bias"))
+
+    with platform():
+        results = [jax.jit(with_gradients, static_argnums=0)(f) for f in (actual, expected)]
+    for ours, theirs in zip(*results, strict=True):
+        assert relative_error(ours, theirs) < tolerance
+
+
+def test_a_bias_gradient_is_summed_in_float32():
+    conv = nn.Conv(1, 1, 1, bias=True, rngs=nnx.Rngs(0))
+    gradient = nnx.grad(lambda conv: conv(jnp.ones((1, 91, 91, 1), "bfloat16")).astype("float32").sum())(conv)
+    assert gradient.bias[...] == 91 * 91
+
+
 def test_dropout_takes_whole_channels_and_keeps_the_mean():
     dropout = nn.ChannelDropout(0.25, rngs=nnx.Rngs(0))
     y = np.asarray(dropout(jnp.ones((8, 2, 2, 500))))
@@ -138,11 +196,11 @@ def test_squeeze_excite():
     assert relative_error(module(x), x * gate[:, None, None]) < 1e-5
 
 
-@pytest.mark.parametrize("size", [(4, 5), (29, 37)])
-def test_banded_loss_equals_the_loss_on_full_size_logits(size, monkeypatch):
+@pytest.mark.parametrize("platform", [nullcontext, as_on_an_accelerator])
+@pytest.mark.parametrize("size", [(4, 5), (29, 37), (1, 1), (2, 37), (29, 9), (40, 50)])
+def test_banded_loss_equals_the_loss_on_full_size_logits(size, platform):
     import optax
 
-    monkeypatch.setattr(loss, "_BAND_ELEMENTS", 800)
     logits, labels = noise(2, *size, 5), np.random.default_rng(0).choice([0, 1, 2, 3, 4, 65535], (2, 29, 37))
     class_weights = np.array([1, 2, 3, 0, 5], np.float32)
     weights = np.where(labels < 5, class_weights[labels % 5], 0)
@@ -153,7 +211,9 @@ def test_banded_loss_equals_the_loss_on_full_size_logits(size, monkeypatch):
     def actual(x):
         return loss.cross_entropy_sum(x, labels, loss.pixel_weights(labels, class_weights))
 
-    for ours, theirs in zip(*(jax.jit(jax.value_and_grad(f))(logits) for f in (actual, expected)), strict=True):
+    with platform():
+        results = [jax.jit(jax.value_and_grad(f))(logits) for f in (actual, expected)]
+    for ours, theirs in zip(*results, strict=True):
         assert relative_error(ours, theirs) < 1e-5
 
 

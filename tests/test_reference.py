@@ -10,7 +10,7 @@ from spnet_jax.torch_weights import _torch_name
 from spnet_jax.training.loss import cross_entropy_sum, pixel_weights
 from spnet_jax.weights import bind, variables_of, weights_of
 from tests.reference.seeded_weights import seeded_state_dict
-from tests.support import ROOT, relative_error
+from tests.support import ROOT, as_on_an_accelerator, relative_error
 
 REFERENCE = np.load(ROOT / "tests/reference/spnet50.npz")
 
@@ -78,3 +78,8 @@ def test_the_pytorch_twin_matches_the_same_reference(state_dict):
         for logits, name in zip(model(tensor(REFERENCE["train_images"])), ("main_loss", "aux_loss"), strict=True):
             loss = torch.nn.functional.cross_entropy(logits, labels, ignore_index=255)
             assert relative_error(loss, REFERENCE[name]) < 1e-4
+
+
+def test_losses_and_gradients_on_the_accelerators_path(state_dict):
+    with as_on_an_accelerator():
+        test_losses_and_gradients(state_dict)

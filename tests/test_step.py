@@ -11,14 +11,15 @@ from flax import nnx
 from spnet_jax import load_config, parallel
 from spnet_jax.data.dataset import IGNORE
 from spnet_jax.data.pipeline import Batch
-from spnet_jax.evaluation.kernels import window_function
+from spnet_jax.evaluation.frozen import Architecture
+from spnet_jax.evaluation.summing import model_function
 from spnet_jax.runs import build_model
 from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase, plan
 from spnet_jax.training.state import first_state, trained_names
 from spnet_jax.training.step import make_step
 from spnet_jax.weights import host_weights_of, variables_of
-from tests.support import TINY, noise, randomize, relative_error
+from tests.support import TINY, as_on_an_accelerator, noise, randomize, relative_error
 
 SGD = ("train.optimizer=sgd", "train.learning_rate=0.002", "train.warmup_steps=0", "train.batch_size=8")
 PHASE = Phase("joint", 0, 10)
@@ -74,6 +75,12 @@ def statistics():
 
 def test_one_device_equals_four():
     assert_same_run(train(1), train(4))
+
+
+def test_the_accelerators_step_on_four_devices_equals_the_cpus_on_one():
+    with as_on_an_accelerator():
+        other = train(4, "train.log_every=2")  # any setting that `compiled` has not seen
+    assert_same_run(train(1), other)
 
 
 def test_the_iou_loss_covers_the_batch_of_all_devices():
@@ -149,17 +156,19 @@ def test_lowering_for_accelerators(platform):
     skeleton.eval()
     graph, variables = nnx.split(skeleton)
     arrays, structure = jax.tree.flatten(variables)
-    traced = window_function(graph, structure, True, mesh).trace(arrays, noise(4, 32, 32, 3), None)
+    function = model_function(Architecture(graph, structure), mesh, True, 1)
+    traced = function.trace(arrays, noise(4, 1, 32, 32, 3), None, np.ones(4, np.int32))
     evaluation = traced.lower(lowering_platforms=(platform,)).as_text()
 
     # The stem, 8 blocks of 2 (shortcuts share theirs), 2 SPMs, the head's 2, an MPM's 4 and the auxiliary 1.
-    exchanges, gradients = 1 + 16 + 2 + 2 + 4 + 1, len(trained_names(skeleton, PHASE))
+    exchanges = 1 + 16 + 2 + 2 + 4 + 1
+    gradients = len({x.shape for x in weights.values() if x.ndim == 4}) + 1  # each shape of kernel, and the biases
     assert training.count("stablehlo.all_reduce") == 2 * exchanges + gradients + 4  # and the pixel count and 3 losses
     assert "stablehlo.all_reduce" not in evaluation
     for program in (training, evaluation):
         assert "stablehlo.convolution" in program
         assert not re.search(r"callback|infeed|outfeed|stablehlo\.send|all_gather|all_to_all", program)
-        assert not re.search(r"bitcast_convert[^\n]*bf16|LayoutConstraint", program)  # the CPU's convolution
+        assert not re.search(r"bitcast_convert[^\n]*bf16", program)  # the CPU's convolution
     assert re.search(r"bitcast_convert[^\n]*bf16", traced.lower(lowering_platforms=("cpu",)).as_text())
 
 

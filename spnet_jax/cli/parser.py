@@ -21,6 +21,14 @@ def make_parser() -> argparse.ArgumentParser:
     train = _command(commands, "train", "train a model, or resume its run")
     _config(train)
 
+    plan = _command(commands, "plan", "compile the training step and report its cost, without training")
+    _config(plan)
+    plan.add_argument("--target", choices=["h100"], help="a GPU to compile for, in place of the devices present")
+    plan.add_argument(
+        "--devices", type=count, metavar="N", help="by default one of the target, or all that are present"
+    )
+    plan.add_argument("--hlo", metavar="FILE", help="also write the compiled program")
+
     evaluate = _command(commands, "eval", "score a run, and write metrics.json and a report", "evaluate")
     _run(evaluate)
     _overrides(evaluate)
@@ -109,3 +117,9 @@ def _run(command: argparse.ArgumentParser) -> None:
 
 def checkpoint(text: str) -> str | int:
     return text if text in ("latest", "best") else int(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,12 @@ Color = tuple[int, int, int]
 class Example(NamedTuple):
     image: np.ndarray  # uint8 (h, w, 3), or a clip (t, h, w, 3) around the labelled frame
     labels: np.ndarray  # uint16 (h, w)
+
+
+class Batch(NamedTuple):
+    images: Any  # uint8 (n, h, w, 3), or clips (n, t, h, w, 3)
+    labels: Any  # uint16 (n, h, w)
+    flow: Any = None  # float32 (n, t, 2, h, w, 2), with clips
 
 
 class Item(NamedTuple):

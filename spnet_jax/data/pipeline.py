@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 import cv2
 import grain
@@ -11,14 +10,8 @@ import numpy as np
 from spnet_jax.config import Config
 from spnet_jax.data.augment import augment
 from spnet_jax.data.clips import optical_flow
-from spnet_jax.data.dataset import Example, Split
+from spnet_jax.data.dataset import Batch, Example, Split
 from spnet_jax.threads import default_threads
-
-
-class Batch(NamedTuple):
-    images: Any  # uint8 (n, h, w, 3), or clips (n, t, h, w, 3)
-    labels: Any  # uint16 (n, h, w)
-    flow: Any = None  # float32 (n, t, 2, h, w, 2), with clips
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def open_dataset(config: DataConfig, holdout_edge: str | None = None) -> Dataset
 
 def classes_of(config: DataConfig) -> tuple[tuple[str, ...], tuple[Color, ...]]:
     """Class names and colours, without the files where those are not needed."""
-    if config.name in _BENCHMARKS or (config.name == "folder" and config.classes):
+    if config.name in _BENCHMARKS or (config.classes and config.name not in ("shapes", "tfds")):
         labels = _labels(config, LAYOUTS.get(config.name))
         return labels.names, labels.colors
     dataset = open_dataset(config)

@@ -1,53 +1,135 @@
-"""The Predictor's compiled functions."""
+"""What the Predictor runs on one device: cutting windows, the model, and summing the probabilities.
+
+Sizes, places and counts arrive as data, in arrays with room to spare. Each function loops over the real entries
+alone, so it is compiled for a capacity, and never for an image.
+"""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.sharding import Mesh
 
-from spnet_jax.evaluation.geometry import Taps
-from spnet_jax.models import normalize
-from spnet_jax.parallel import SPLIT, WHOLE
+from spnet_jax.evaluation.geometry import TILE, Ramp, stride_of
+from spnet_jax.models.inputs import MEAN, normalize
+from spnet_jax.nn import upsample
 
 
-@lru_cache(maxsize=4)  # so that each validation of a run finds its function compiled
-def window_function(graph: nnx.GraphDef[Any], structure: Any, flip: bool, mesh: Mesh) -> Callable[..., Any]:
-    """(the model's arrays, RGB windows, flow or None) → probabilities, one array for each window a device has."""
+class Cut(NamedTuple):
+    """Along one axis, the way from a block's pixels to a window."""
 
-    def probabilities(arrays: list[jax.Array], rgb: jax.Array, flow: jax.Array | None) -> list[jax.Array]:
-        model = nnx.merge(graph, jax.tree.unflatten(structure, arrays))
-        images = normalize(rgb)
-        if flip:
-            images = jnp.concatenate([images, jnp.flip(images, -2)])
-        if flip and flow is not None:  # in the mirror, motion along x changes sign
-            flow = jnp.concatenate([flow, jnp.flip(flow, -2) * jnp.array([-1, 1])])
-        logits = model(images) if flow is None else model(images, flow)
-        probs = jax.nn.softmax(logits.astype(jnp.float32))
-        if flip:
-            probs = (probs[: len(rgb)] + jnp.flip(probs[len(rgb) :], -2)) / 2
-        return jnp.split(probs, len(rgb))
-
-    return jax.jit(
-        jax.shard_map(probabilities, mesh=mesh, in_specs=(WHOLE, SPLIT, SPLIT), out_specs=SPLIT, check_vma=False)
-    )
+    whole: Any
+    fraction: Any
+    step: Any
+    length: Any  # of the pixels
+    start: Any
+    scaled: Any
 
 
-@partial(jax.jit, donate_argnums=0)
-def add_window(tile: jax.Array | None, probs: jax.Array, rows: Taps, columns: Taps) -> jax.Array:
-    """Adds a window's share to a tile of the result, or starts the tile."""
+class Share(NamedTuple):
+    """Along one axis, the way from a window to a tile."""
 
-    def resample(x: jax.Array, taps: Taps) -> jax.Array:
-        low, high = (x.at[index].get(mode="promise_in_bounds") for index in taps.pixel)
-        return low * taps.weight[0, :, None, None] + high * taps.weight[1, :, None, None]
+    whole: Any
+    fraction: Any
+    step: Any
+    start: Any
+    scaled: Any
+    tile: Any  # the two axes' numbers add up to the tile's index
 
-    share = resample(resample(probs[0], rows).swapaxes(0, 1), columns).swapaxes(0, 1)
-    return share if tile is None else tile + share
+
+def cut_windows(pixels: jax.Array, cuts: jax.Array, count: jax.Array, *, shape: tuple[int, int]) -> jax.Array:
+    """Resizes and pads. uint8 (..., pixels, 3), row after row → float32 RGB (windows, ..., *shape, 3)."""
+
+    def taps(cut: Cut, window: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        place = cut.start + jnp.arange(window)
+        return *_taps(Ramp(*cut[:3]), window, cut.length), (place >= 0) & (place < cut.scaled)
+
+    def one(index: jax.Array, windows: jax.Array) -> jax.Array:
+        down, across = (Cut(*fields) for fields in cuts[index])
+        (rows, row_weights, rows_inside), (columns, column_weights, columns_inside) = map(taps, (down, across), shape)
+        rgb = 0
+        for row, row_weight in zip(rows, row_weights, strict=True):
+            for column, column_weight in zip(columns, column_weights, strict=True):
+                flat = row[:, None] * across.length.astype(jnp.int32) + column
+                rgb += jnp.take(pixels, flat, axis=-2, mode="clip") * (row_weight[:, None] * column_weight)[..., None]
+        inside = rows_inside[:, None] & columns_inside
+        return windows.at[index].set(jnp.where(inside[..., None], rgb, MEAN * 255))
+
+    return jax.lax.fori_loop(0, count, one, jnp.zeros((len(cuts), *pixels.shape[:-2], *shape, 3), jnp.float32))
 
 
-@jax.jit
-def most_likely(tile: jax.Array) -> jax.Array:
-    return jnp.argmax(tile, -1).astype(jnp.uint16)
+def window_logits(
+    model: Callable[..., jax.Array], rgb: jax.Array, flow: jax.Array | None, count: jax.Array, *, flip: bool, batch: int
+) -> jax.Array:
+    """(windows, views, h, w, classes), as coarse as the model gives them. The mirror image's are mirrored back."""
+
+    def forward(first: Any) -> jax.Array:
+        images, motion = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, batch), (rgb, flow))
+        inputs = [normalize(images)] if motion is None else [normalize(images), motion]
+        if not flip:
+            return model(*inputs)[:, None]
+        mirrored = [jnp.flip(x, -2) for x in inputs]
+        if motion is not None:  # in the mirror, motion along x changes sign
+            mirrored[1] *= jnp.array([-1, 1])
+        logits = model(*map(jnp.concatenate, zip(inputs, mirrored, strict=True)))
+        return jnp.stack([logits[:batch], jnp.flip(logits[batch:], -2)], 1)
+
+    forward = jax.jit(forward)  # so that it is traced once
+
+    def one(index: jax.Array, logits: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(logits, forward(index * batch), index * batch, 0)
+
+    result = jax.eval_shape(forward, count)
+    return jax.lax.fori_loop(0, -(-count // batch), one, jnp.empty((len(rgb), *result.shape[1:]), result.dtype))
+
+
+def add_windows(
+    tiles: jax.Array,
+    logits: jax.Array,
+    shares: jax.Array,
+    bounds: jax.Array,
+    count: jax.Array,
+    *,
+    shape: tuple[int, int],
+) -> jax.Array:
+    """Adds the windows' probabilities to (tiles, TILE, TILE, classes). Window i's shares are from `bounds[i]` on."""
+
+    def add_window(index: jax.Array, tiles: jax.Array) -> jax.Array:
+        views = jax.nn.softmax(upsample(logits[index].astype(jnp.float32), shape))
+        probs = (sum(views) / len(views)).reshape(-1, views.shape[-1])
+
+        def add_share(share: jax.Array, tiles: jax.Array) -> jax.Array:
+            down, across = (Share(*fields) for fields in shares[share])
+            place = (down.tile + across.tile).astype(jnp.int32)
+            total = tiles[place]
+            for row, row_weight in zip(*_share_taps(down, shape[0]), strict=True):
+                for column, column_weight in zip(*_share_taps(across, shape[1]), strict=True):
+                    rows = probs.at[(row[:, None] * shape[1] + column).ravel()].get(mode="promise_in_bounds")
+                    total += rows.reshape(total.shape) * (row_weight[:, None] * column_weight)[..., None]
+            return jax.lax.dynamic_update_index_in_dim(tiles, total, place, 0)
+
+        return jax.lax.fori_loop(bounds[index], bounds[index + 1], add_share, tiles)
+
+    return jax.lax.fori_loop(0, count, add_window, tiles)
+
+
+def most_likely(tiles: jax.Array) -> jax.Array:
+    return jnp.argmax(tiles, -1).astype(jnp.uint16)
+
+
+def _taps(ramp: Ramp, outputs: int, length: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The two inputs that each output reads, and their weights: both (2, outputs)."""
+    low, fraction = jnp.divmod(ramp.fraction + jnp.arange(outputs) * ramp.step, 1)
+    inputs = jnp.clip(ramp.whole + jnp.stack([low, low + 1]), 0, length - 1)
+    return inputs.astype(jnp.int32), jnp.stack([1 - fraction, fraction])
+
+
+def _share_taps(share: Share, window: int) -> tuple[jax.Array, jax.Array]:
+    """Taps from a window to a tile. A pixel's weight is divided among the windows that cover it."""
+    pixel, weight = _taps(Ramp(*share[:3]), TILE, share.scaled)
+    stride, last = stride_of(window), jnp.maximum(share.scaled.astype(jnp.int32) - window, 0)
+    # Windows start at each multiple of the stride before `last`, and at `last`.
+    first_over, last_over = jnp.maximum((pixel - window) // stride + 1, 0), jnp.minimum(pixel, last - 1) // stride
+    coverage = jnp.maximum(last_over - first_over + 1, 0) + (pixel >= last)
+    own = pixel - share.start.astype(jnp.int32)
+    return own.clip(0, window - 1), jnp.where((own >= 0) & (own < window), weight / coverage, 0)

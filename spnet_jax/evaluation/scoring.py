@@ -39,12 +39,10 @@ def score(
             yield example.image
 
     def count(pair: tuple[np.ndarray, np.ndarray]) -> float:
-        labels, prediction = pair
-        tally.add(labels, prediction)
-        scored = np.count_nonzero(labels < len(classes))
-        return 100 * np.count_nonzero(labels == prediction) / scored if scored else np.nan
+        confusion = tally.add(*pair).confusion
+        return 100 * float(confusion.trace() / confusion.sum()) if confusion.any() else np.nan
 
-    # Reading and counting both run in threads, while this one keeps the devices busy.
+    # Threads read, and wait for the counts, while this one keeps the devices busy.
     counted = map_ahead(count, ((waiting.popleft(), prediction) for prediction in predictor.map(images())))
     with tqdm(total=len(split), desc="eval", unit="image", leave=False, disable=None if host == 0 else True) as bar:
         for first in range(0, len(split), hosts):
@@ -52,5 +50,5 @@ def score(
             if first + host < len(split):
                 accuracy[first + host] = next(counted)
             bar.update(min(hosts, len(split) - first))
-    tally.counts = parallel.gather(tally.counts).sum(0)
+    tally.counts = jax.tree.map(lambda counts: parallel.gather(counts).sum(0), tally.counts)
     return Result(tally, parallel.gather(accuracy).sum(0))

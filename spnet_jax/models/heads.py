@@ -9,7 +9,6 @@ from typing import Literal
 from flax import nnx
 
 from spnet_jax.nn import ChannelDropout, Conv, ConvNorm, Decoder, MixedPoolingModule, PyramidPooling
-from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array
 from spnet_jax.nn.chain import Chain
 from spnet_jax.nn.mixed_pooling import Branches
@@ -24,13 +23,13 @@ class Scorer(nnx.Module):
         self, channels: int, hidden: int, num_classes: int, early_widths: Sequence[int] = (), *, rngs: nnx.Rngs
     ) -> None:
         width = hidden // 2 if early_widths else hidden
-        self.hidden = ConvNorm(channels, hidden, 3, rngs=rngs)
+        self.hidden = ConvNorm(channels, hidden, 3, relu=True, rngs=rngs)
         self.decoder = Decoder(hidden, early_widths, width, rngs=rngs) if early_widths else None
         self.dropout = ChannelDropout(0.1, rngs=rngs)
         self.classifier = Conv(width, num_classes, 1, bias=True, rngs=rngs)
 
     def __call__(self, x: Array, early: Sequence[Array] = ()) -> Array:
-        x = self.dropout(relu(self.hidden(x)))
+        x = self.dropout(self.hidden(x))
         return self.classifier(x if self.decoder is None else self.decoder(x, early))
 
 
@@ -49,14 +48,14 @@ class MixedPoolingHead(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         half = channels // 2
-        self.reduce = ConvNorm(channels, half, 1, rngs=rngs)
+        self.reduce = ConvNorm(channels, half, 1, relu=True, rngs=rngs)
         self.mpms = Chain(
             *[MixedPoolingModule(half, branches=branches, neutral_start=neutral_start, rngs=rngs) for _ in range(mpms)]
         )
         self.scorer = Scorer(half, channels // 4, num_classes, early_widths, rngs=rngs)
 
     def __call__(self, x: Array, early: Sequence[Array] = ()) -> Array:
-        return self.scorer(self.mpms(relu(self.reduce(x))), early)
+        return self.scorer(self.mpms(self.reduce(x)), early)
 
 
 class PyramidHead(nnx.Module):

@@ -40,8 +40,8 @@ class ResidualBlock(nnx.Module):
     ) -> None:
         conv = partial(ConvNorm, rngs=rngs)
         self.channels = 4 * width if bottleneck else width
-        first = [conv(c_in, width, 1)] if bottleneck else []
-        spatial = conv(width if bottleneck else c_in, width, 3, stride=stride, dilation=dilations[0])
+        first = [conv(c_in, width, 1, relu=True)] if bottleneck else []
+        spatial = conv(width if bottleneck else c_in, width, 3, relu=True, stride=stride, dilation=dilations[0])
         last = conv(width, self.channels, 1) if bottleneck else conv(width, width, 3, dilation=dilations[1])
         self.convs = nnx.List([*first, spatial, last])
         self.gate = gate
@@ -52,7 +52,7 @@ class ResidualBlock(nnx.Module):
         *inner, last = self.convs
         y = x
         for conv in inner:
-            y = relu(conv(y))
+            y = conv(y)
         if self.gate is not None:
             y = self.gate(y)
         if self.shortcut is None:
@@ -84,7 +84,7 @@ class DilatedResNet(nnx.Module):
         if depth not in _BLOCKS or output_stride not in (8, 16, 32):
             raise ValueError(f"Expected a depth in {tuple(_BLOCKS)} and an output stride of 8, 16 or 32.")
         self.dtype, self.neutral_start, bottleneck = dtype, neutral_start, depth >= 50
-        conv = partial(ConvNorm, rngs=rngs)
+        conv = partial(ConvNorm, relu=True, rngs=rngs)
         if {"deep": True, "plain": False, None: bottleneck}[stem]:
             layers = [conv(3, width, 3, stride=2), conv(width, width, 3), conv(width, 2 * width, 3)]
         else:
@@ -115,7 +115,7 @@ class DilatedResNet(nnx.Module):
     def __call__(self, images: Array) -> list[Array]:
         x: Array = feature_map(images, 3, self.dtype)
         for conv in self.stem:
-            x = relu(conv(x))
+            x = conv(x)
         x = max_pool(x, 3)
         maps = []
         for stage in self.stages:

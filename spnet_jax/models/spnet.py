@@ -1,7 +1,7 @@
 """The Strip Pooling network (Hou et al., 2020)."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from flax import nnx
@@ -53,10 +53,18 @@ class SPNet(nnx.Module):
         share_statistics(self, axis_name)
 
     def __call__(self, images: Array) -> Array:
+        return upsample(self.coarse_logits(images).astype(jnp.float32), images.shape[1:3])
+
+    def coarse_logits(self, images: Array) -> Array:
         *early, _, last = self.backbone(images)
-        return upsample(self.head(last, early).astype(jnp.float32), images.shape[1:3])
+        return self.head(last, early)
 
     def training_logits(self, images: Array) -> list[Array]:
         """The main and the auxiliary logits, not yet upsampled: the loss does that in pieces."""
         *early, middle, last = self.backbone(images)
         return [self.head(last, early), self.aux_head(middle)]
+
+
+def coarsest_logits(model: Any, *inputs: Array) -> Array:
+    """`model(*inputs)`, without the last upsampling where that is known to be all that it leaves out."""
+    return model.coarse_logits(*inputs) if type(model).__call__ is SPNet.__call__ else model(*inputs)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
@@ -34,3 +35,9 @@ def multiply_each(matrix: Float[Array, "new old"], x: Float[Array, "n old rest"]
     """As a batch of products, whose result needs no transposing."""
     matrices = jnp.where(True, matrix.astype(x.dtype), x[:, :1, :1])  # a broadcast that takes on x's sharding
     return jnp.matmul(matrices, x, precision=precision_of(x))
+
+
+def sum_joined[T](tree: T, axis_name: AxisName) -> T:
+    """`psum` as one vector. XLA would join the arrays too, but would spend a kernel on taking out each."""
+    joined, unravel = ravel_pytree(tree)
+    return unravel(jax.lax.psum(joined, axis_name))

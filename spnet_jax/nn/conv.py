@@ -1,15 +1,19 @@
 """Convolution with PyTorch's padding, alone and followed by batch norm."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Float
 
-from spnet_jax.nn import cpu
-from spnet_jax.nn.arrays import Array, precision_of
-from spnet_jax.nn.norm import BatchNorm, normalize_together
+from spnet_jax.nn import accelerator, cpu, platforms
+from spnet_jax.nn.activation import relu
+from spnet_jax.nn.arrays import Array
+from spnet_jax.nn.moments import moments_of_product, pixels_in
+from spnet_jax.nn.norm import Affine, BatchNorm, Measured, affines_of, measure
 
 _PYTORCH_INIT = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
@@ -25,17 +29,23 @@ def conv2d(
 
     `custom_gradients` makes the backward pass faster on a CPU, and rules out `jax.jvp`.
     """
-    native = partial(
-        jax.lax.conv_general_dilated,
-        window_strides=(stride, stride),
-        padding=[(dilation * (k // 2),) * 2 for k in kernel.shape[:2]],
-        rhs_dilation=(dilation, dilation),
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=precision_of(x),
+    settings = stride, dilation, custom_gradients
+    native = partial(accelerator.native, stride=stride, dilation=dilation)
+    return platforms.by_platform(
+        x,
+        kernel.astype(x.dtype),
+        cpu=partial(cpu.convolve, native, *settings),
+        accelerator=partial(accelerator.convolve, *settings),
     )
-    on_cpu = partial(cpu.convolve, native, stride, dilation, custom_gradients)
-    return jax.lax.platform_dependent(x, kernel.astype(x.dtype), cpu=on_cpu, default=native)
 
+
+@jax.custom_jvp
+def add_bias(x: Float[Array, "n h w c"], bias: Float[Array, " c"]) -> Array:
+    """In x's type, so that cuDNN does it as part of the convolution. The bias's gradient is summed in float32."""
+    return x + bias.astype(x.dtype)
+
+
+add_bias.defjvps(lambda dx, *_: dx, lambda dbias, y, *_: jnp.broadcast_to(dbias, y.shape).astype(y.dtype))
 
 # Layers of the same shape are then traced and lowered once.
 _shared_conv2d = jax.jit(conv2d, static_argnums=(2, 3, 4))
@@ -56,17 +66,20 @@ class Conv(nnx.Module):
     ) -> None:
         height, width = (size, size) if isinstance(size, int) else size
         self.kernel = nnx.Param(init(rngs.params(), (height, width, c_in, c_out), "float32"))
-        self.bias = nnx.Param(jax.numpy.zeros(c_out, "float32")) if bias else None
+        self.bias = nnx.Param(jnp.zeros(c_out, "float32")) if bias else None
         self.stride, self.dilation = stride, dilation
         self.custom_gradients = False  # the trainer turns them on
 
     def __call__(self, x: Float[Array, "n h w c_in"]) -> Float[Array, "n new_h new_w c_out"]:
-        y = _shared_conv2d(x, self.kernel[...], self.stride, self.dilation, self.custom_gradients)
-        return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+        return self.with_weights(x, self.kernel[...], None if self.bias is None else self.bias[...])
+
+    def with_weights(self, x: Array, kernel: Array, bias: Array | None) -> Array:
+        y = _shared_conv2d(x, kernel.astype(x.dtype), self.stride, self.dilation, self.custom_gradients)
+        return y if bias is None else add_bias(y, bias)
 
 
 class ConvNorm(nnx.Module):
-    """A convolution without bias, then batch norm. `geometry` is its stride and dilation."""
+    """A convolution without bias, then batch norm, and then perhaps ReLU. `geometry` is its stride and dilation."""
 
     def __init__(
         self,
@@ -74,18 +87,52 @@ class ConvNorm(nnx.Module):
         c_out: int,
         size: int | tuple[int, int],
         *,
+        relu: bool = False,
         zero_scale: bool = False,
         rngs: nnx.Rngs,
         **geometry: Any,
     ) -> None:
         self.conv = Conv(c_in, c_out, size, rngs=rngs, **geometry)
         self.norm = BatchNorm(c_out, zero_scale=zero_scale, rngs=rngs)
+        self.relu = relu
 
     def __call__(self, x: Float[Array, "n h w c_in"]) -> Float[Array, "n new_h new_w c_out"]:
-        return self.norm(self.conv(x))
+        return side_by_side((self, x))[0]
+
+    def fold(self) -> None:
+        """For inference alone: moves the norm into the convolution's kernel and bias, for good."""
+        gain, shift = self.norm.running_affine()
+        self.conv.kernel = nnx.Param(self.conv.kernel[...] * gain)
+        self.conv.bias = nnx.data(nnx.Param(shift))
+        del self.norm
+
+    def begin(self, x: Array) -> tuple[Measured | None, Callable[[Affine], Array]]:
+        """The work before the statistics are shared, and a function that does the rest."""
+        if self.norm.use_running_average:
+            return None, partial(self._folded, x)
+        if self.conv.custom_gradients and self._widens(x):
+            sampled = jax.lax.slice(x, (0,) * 4, x.shape, (1, self.conv.stride, self.conv.stride, 1))
+            moments = moments_of_product(sampled, self.conv.kernel[0, 0])
+            return Measured(moments, pixels_in(sampled)), partial(self._folded, x)
+        y = self.conv(x)
+        return measure(y), partial(self.norm.apply, y, then_relu=self.relu)
+
+    def _widens(self, x: Array) -> bool:
+        """Whether the output's statistics cost less to derive from the input than to measure."""
+        height, width, c_in, c_out = self.conv.kernel.shape
+        return height == width == 1 and c_out >= 2 * c_in and pixels_in(x) >= 8 * c_in * self.conv.stride**2
+
+    def _folded(self, x: Array, affine: Affine) -> Array:
+        return self.activate(self.conv.with_weights(x, self.conv.kernel[...] * affine.gain, affine.shift))
+
+    def activate(self, y: Array) -> Array:
+        return relu(y) if self.relu else y
 
 
 def side_by_side(*branches: tuple[ConvNorm, Array]) -> list[Array]:
     """`[layer(x) for layer, x in branches]`, at the cost of one collective instead of several."""
-    norms = [layer.norm for layer, _ in branches]
-    return normalize_together(norms, [layer.conv(x) for layer, x in branches])
+    if not any(hasattr(layer, "norm") for layer, _ in branches):
+        return [layer.activate(layer.conv(x)) for layer, x in branches]
+    measured, finishers = zip(*(layer.begin(x) for layer, x in branches), strict=True)
+    affines = affines_of([layer.norm for layer, _ in branches], measured)
+    return [finish(affine) for finish, affine in zip(finishers, affines, strict=True)]

@@ -64,6 +64,11 @@ def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: 
     return with_jvp(x, kernel)
 
 
+def gram_matrix(x: Array) -> Array:
+    """(n, h, w, c) → (c, c), summed over the pixels."""
+    return _sum_over_rows(_rows(x), _rows(x))
+
+
 def _suits(x: Array, kernel: Array) -> bool:
     """The gathers need known sizes, a centre tap, and the whole batch on one device."""
     mesh = jax.typeof(x).sharding.mesh

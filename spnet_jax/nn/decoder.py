@@ -19,10 +19,10 @@ class Decoder(nnx.Module):
     def __init__(self, channels: int, early_widths: Sequence[int], width: int, *, rngs: nnx.Rngs) -> None:
         self.reduce = ConvNorm(channels, width, 1, rngs=rngs)
         self.laterals = nnx.List([ConvNorm(early, width, 1, rngs=rngs) for early in early_widths])
-        self.blends = nnx.List([ConvNorm(width, width, 3, rngs=rngs) for _ in early_widths])
+        self.blends = nnx.List([ConvNorm(width, width, 3, relu=True, rngs=rngs) for _ in early_widths])
 
     def __call__(self, x: Array, early: Sequence[Array]) -> Array:
         x = self.reduce(x)
         for lateral, blend, detail in reversed(list(zip(self.laterals, self.blends, early, strict=True))):
-            x = relu(blend(relu(upsample(x, detail.shape[1:3]) + lateral(detail))))
+            x = blend(relu(upsample(x, detail.shape[1:3]) + lateral(detail)))
         return x

@@ -21,11 +21,11 @@ class ShortRange(nnx.Module):
     """Context from the map itself and from its 20×20 and 12×12 poolings."""
 
     def __init__(self, channels: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.reduce = ConvNorm(channels, width, 1, rngs=rngs)
+        self.reduce = ConvNorm(channels, width, 1, relu=True, rngs=rngs)
         self.map_conv = ConvNorm(width, width, 3, rngs=rngs)
         self.fine_conv = ConvNorm(width, width, 3, rngs=rngs)
         self.coarse_conv = ConvNorm(width, width, 3, rngs=rngs)
-        self.blend = ConvNorm(width, width, 3, rngs=rngs)
+        self.blend = ConvNorm(width, width, 3, relu=True, rngs=rngs)
 
     def pool(self, x: Array) -> list[tuple[ConvNorm, Array]]:
         fine, coarse = adaptive_pool(x, (20, 20)), adaptive_pool(x, (12, 12))
@@ -39,10 +39,10 @@ class LongRange(nnx.Module):
     """Context from each pixel's row and column."""
 
     def __init__(self, channels: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.reduce = ConvNorm(channels, width, 1, rngs=rngs)
+        self.reduce = ConvNorm(channels, width, 1, relu=True, rngs=rngs)
         self.row_conv = ConvNorm(width, width, (3, 1), rngs=rngs)
         self.column_conv = ConvNorm(width, width, (1, 3), rngs=rngs)
-        self.blend = ConvNorm(width, width, 3, rngs=rngs)
+        self.blend = ConvNorm(width, width, 3, relu=True, rngs=rngs)
 
     def pool(self, x: Array) -> list[tuple[ConvNorm, Array]]:
         rows, columns = strip_pool(x)
@@ -81,11 +81,11 @@ class MixedPoolingModule(nnx.Module):
         # The branches advance in step, so that their batch norms share three collectives.
         branches: list[Any] = [self.branches[name] for name in self.names]
         reduced = side_by_side(*[(branch.reduce, x) for branch in branches])
-        pooled = [branch.pool(relu(y)) for branch, y in zip(branches, reduced, strict=True)]
+        pooled = [branch.pool(y) for branch, y in zip(branches, reduced, strict=True)]
         convolved = iter(side_by_side(*[pair for pairs in pooled for pair in pairs]))
         parts = [[next(convolved) for _ in pairs] for pairs in pooled]
         merged = [(b.blend, relu(b.merge(*ys))) for b, ys in zip(branches, parts, strict=True)]
-        results = [relu(y) for y in side_by_side(*merged)]
+        results = side_by_side(*merged)
 
         maps: dict[str, Array] = dict(zip(self.names, results, strict=True))
         if "long_range" in maps:

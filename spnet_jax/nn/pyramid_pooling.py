@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Float
 
-from spnet_jax.nn.activation import relu
 from spnet_jax.nn.arrays import Array, feature_map
 from spnet_jax.nn.conv import ConvNorm, side_by_side
 from spnet_jax.nn.resample import adaptive_pool, upsample
@@ -17,10 +16,10 @@ class PyramidPooling(nnx.Module):
 
     def __init__(self, channels: int, *, rngs: nnx.Rngs) -> None:
         self.channels = channels
-        self.levels = nnx.List([ConvNorm(channels, channels // 4, 1, rngs=rngs) for _ in BINS])
+        self.levels = nnx.List([ConvNorm(channels, channels // 4, 1, relu=True, rngs=rngs) for _ in BINS])
 
     def __call__(self, x: Array) -> Float[Array, "n h w doubled"]:
         x = feature_map(x, self.channels)
         pooled = [adaptive_pool(x, (bins, bins)) for bins in BINS]
         levels = side_by_side(*zip(self.levels, pooled, strict=True))
-        return jnp.concatenate([x, *(upsample(relu(y), x.shape[1:3]) for y in levels)], -1)
+        return jnp.concatenate([x, *(upsample(y, x.shape[1:3]) for y in levels)], -1)

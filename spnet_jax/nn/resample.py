@@ -9,6 +9,8 @@ from jaxtyping import Float
 
 from spnet_jax.nn.arrays import Array, Size, multiply_each
 
+Matrix = Callable[[Size, Size], Array]
+
 
 def bilinear_matrix(old: Size, new: Size, align_corners: bool = True) -> Float[Array, "new old"]:
     # Output i reads input numerator / denominator. Integers keep that exact at any size.
@@ -27,11 +29,24 @@ def _pooling_matrix(old: Size, new: Size) -> Float[Array, "new old"]:
     return ((start <= j) & (j < stop)) / (stop - start)
 
 
-def _resample(x: Array, new: Size, axis: int, matrix: Callable[[Size, Size], Array]) -> Array:
+def _along(x: Array, new: Size, axis: int, matrix: Matrix) -> Array:
     before, old, after = x.shape[:axis], x.shape[axis], x.shape[axis:][1:]
     if old == new:
         return x
     return multiply_each(matrix(old, new), x.reshape(math.prod(before), old, -1)).reshape(*before, new, *after)
+
+
+def _resample(x: Array, size: tuple[Size, ...], matrix: Matrix, axes: tuple[int, int]) -> Array:
+    """One axis after the other, or small maps in a single product, which spares the copies in between."""
+    *batch, height, width, channels = x.shape
+    if all(isinstance(side, int) for side in (height, width, *size)) and height != size[0] and width != size[1]:
+        fewer, more = sorted((height * width, math.prod(size)))
+        if fewer <= 512 and fewer * more <= 2**22:
+            both = jnp.kron(matrix(height, size[0]), matrix(width, size[1]))
+            return multiply_each(both, x.reshape(-1, height * width, channels)).reshape(*batch, *size, channels)
+    for axis in axes:
+        x = _along(x, size[axis + 3], axis, matrix)
+    return x
 
 
 def upsample(
@@ -39,9 +54,9 @@ def upsample(
 ) -> Float[Array, "*n new_h new_w c"]:
     """Bilinear. With aligned corners, output i reads input `i · (in − 1) / (out − 1)`."""
     matrix = partial(bilinear_matrix, align_corners=align_corners)
-    return _resample(_resample(x, size[1], -2, matrix), size[0], -3, matrix)
+    return _resample(x, size, matrix, axes=(-2, -3))
 
 
 def adaptive_pool(x: Float[Array, "*n h w c"], bins: tuple[Size, ...]) -> Float[Array, "*n bins_h bins_w c"]:
     """Bin i of n is the mean from `floor(i · size / n)` to `ceil((i + 1) · size / n)`."""
-    return _resample(_resample(x, bins[0], -3, _pooling_matrix), bins[1], -2, _pooling_matrix)
+    return _resample(x, bins, _pooling_matrix, axes=(-3, -2))

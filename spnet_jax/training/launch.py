@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
+from typing import Any
 
 import jax
 import numpy as np
@@ -37,7 +38,7 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
     trained one. If it has `training_logits(images)`, that gives the main logits and any auxiliary ones.
     """
     parallel.join_cluster(config.cluster)
-    mesh = _mesh_for(config.train)
+    mesh = mesh_for(config.train)
     parallel.connect(mesh)
     if model is not None:
         config = override(config, "model.name=custom")
@@ -82,8 +83,8 @@ def train(config: Config, model: nnx.Module | None = None) -> None:
         trainer.run(split, validated)
 
 
-def _mesh_for(config: TrainConfig) -> Mesh:
-    mesh = parallel.make_mesh(group_size=config.batch_norm if isinstance(config.batch_norm, int) else None)
+def mesh_for(config: TrainConfig, devices: list[Any] | None = None) -> Mesh:
+    mesh = parallel.make_mesh(devices, config.batch_norm if isinstance(config.batch_norm, int) else None)
     if config.batch_size % (multiple := mesh.size * config.accumulate):
         parts = f"{mesh.size} devices" + f" × {config.accumulate} micro-batches (train.accumulate)" * (
             config.accumulate > 1

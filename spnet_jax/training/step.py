@@ -1,5 +1,6 @@
 """One training step, compiled once for all devices."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,18 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from spnet_jax.config import Config
-from spnet_jax.data.pipeline import Batch
+from spnet_jax.data.dataset import Batch
 from spnet_jax.models import DPN, normalize
 from spnet_jax.models.dpn import unary_of
 from spnet_jax.nn import ChannelDropout
-from spnet_jax.nn.arrays import Array
+from spnet_jax.nn.arrays import Array, sum_joined
+from spnet_jax.nn.norm import averaged_parameters
 from spnet_jax.parallel import AXES, GROUP, MEMBER, SPLIT, WHOLE
 from spnet_jax.training.loss import cross_entropy_sum, pixel_weights, soft_iou_loss
 from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase
 from spnet_jax.training.state import TrainState, trained_names
-from spnet_jax.weights import Weights, bind, weights_of
+from spnet_jax.weights import Weights, bind, names_of, weights_of
 
 Step = Callable[[TrainState, Batch], tuple[TrainState, dict[str, jax.Array]]]
 
@@ -30,6 +32,7 @@ def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights:
     """The step gives its state's buffers to the next state."""
     settings, trained = config.train, trained_names(skeleton, phase)
     optimizer, skeleton = make_optimizer(settings, phase), _in_training_mode(skeleton, config, phase)
+    averaged = names_of(averaged_parameters(skeleton), skeleton)
 
     def local_loss(params: Weights, others: Weights, batch: Batch, key: jax.Array, total: jax.Array) -> Any:
         """This device's part of the global batch's loss, so that the parts' gradients add up."""
@@ -57,8 +60,10 @@ def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights:
             grads, (losses, others) = jax.grad(local_loss, has_aux=True)(params, others, batch, key, total)
             return others, (grads, losses)
 
-        others, sums = _accumulate(gradients, others, batch, key, settings.accumulate)
-        grads, metrics = jax.lax.psum(sums, AXES)
+        others, (grads, metrics) = _accumulate(gradients, others, batch, key, settings.accumulate)
+        metrics = jax.lax.psum(metrics, AXES)
+        grads = _sum_over_devices(grads, averaged, mesh)
+        metrics["grad_norm"] = _norm(grads)
         if mesh.shape[GROUP] > 1:  # each group has seen other batches; a weight that none changed stays exact
             others = {n: state.weights[n] + jax.lax.pmean(w - state.weights[n], GROUP) for n, w in others.items()}
 
@@ -68,15 +73,23 @@ def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights:
         decay = jnp.minimum(settings.average_decay or 0, (1 + state.step) / (10 + state.step))
         average = {name: old + (1 - decay) * (weights[name] - old) for name, old in state.average.items()}
 
-        metrics["grad_norm"] = optax.tree.norm(grads)
         healthy = jnp.isfinite(metrics["loss"] + metrics["grad_norm"]) | (state.diverged_at > 0)
         diverged_at = jnp.where(healthy, state.diverged_at, state.step + 1)
         return TrainState(weights, average, optimizer_state, state.step + 1, diverged_at), metrics
 
     # With check_vma off, nothing is summed across devices but what is written above.
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE, check_vma=False)
-    options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
-    return jax.jit(mapped, donate_argnums=0, compiler_options=options)
+    return jax.jit(mapped, donate_argnums=0, compiler_options=_compiler_options(config, mesh))
+
+
+def _compiler_options(config: Config, mesh: Mesh) -> dict[str, Any]:
+    if mesh.devices.flat[0].platform != "gpu":
+        return {}
+    # XLA would join products that share a factor, and copy whole feature maps to do so.
+    options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    if config.deterministic:
+        options["xla_gpu_deterministic_ops"] = True
+    return options
 
 
 def _in_training_mode(skeleton: nnx.Module, config: Config, phase: Phase) -> nnx.Module:
@@ -118,3 +131,28 @@ def _accumulate(function: Callable[..., Any], carry: Any, batch: Batch, key: jax
     micro = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
     shapes = jax.eval_shape(function, carry, jax.tree.map(lambda x: x[0], micro), key)[1]
     return jax.lax.scan(add, (carry, optax.tree.zeros_like(shapes)), (micro, jax.random.split(key, count)))[0]
+
+
+def _sum_over_devices(grads: Weights, averaged: set[str], mesh: Mesh) -> Weights:
+    """In a few long vectors: one for each shape of kernel, and one for all the small parameters.
+
+    The `averaged` gradients are already the same on all members of a group.
+    """
+    summed, vectors = {}, defaultdict(dict)
+    for name, grad in grads.items():
+        axes: tuple[str, ...] = AXES
+        if name in averaged:
+            grad, axes = grad * mesh.shape[MEMBER], (GROUP,)
+        if all(mesh.shape[axis] == 1 for axis in axes):
+            summed[name] = grad
+        else:
+            vectors[axes, grad.shape if grad.ndim > 1 else None][name] = grad
+    for (axes, _), parts in vectors.items():
+        summed |= sum_joined(parts, axes)
+    return summed
+
+
+def _norm(grads: Weights) -> jax.Array:
+    """By way of each row's sum, which the optimiser's kernels make in passing. A whole sum would add one for each."""
+    rows = [jnp.square(grad).sum(-1 if grad.ndim else None).ravel() for grad in grads.values()]
+    return jnp.sqrt(jax.lax.optimization_barrier(jnp.concatenate(rows)).sum())

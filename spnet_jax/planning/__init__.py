@@ -1,0 +1,1 @@
+"""What a training step will cost, found by compiling it."""

@@ -1,0 +1,83 @@
+"""Compiling the real training step on shapes alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from spnet_jax.config import Config
+from spnet_jax.data.dataset import Batch
+from spnet_jax.data.sources import classes_of
+from spnet_jax.models.dpn import takes_clips
+from spnet_jax.parallel import SPLIT, WHOLE
+from spnet_jax.planning.flops import count_flops
+from spnet_jax.planning.targets import Target
+from spnet_jax.planning.traffic import launches
+from spnet_jax.runs import build_model
+from spnet_jax.training.launch import mesh_for
+from spnet_jax.training.plan import plan
+from spnet_jax.training.state import first_state, trained_names
+from spnet_jax.training.step import make_step
+from spnet_jax.weights import variables_of, weights_of
+
+_EXAMPLES = 10_000  # stands in for the data's size, which only changes a constant in the schedule
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one step. All but the parameters are for each device."""
+
+    stage: str
+    parameters: int
+    flops: int
+    memory: int
+    temporary_memory: int
+    kernels: int
+    bytes_moved: int
+    collectives: Counter[str]
+    collective_bytes: int
+    program: str
+
+
+def step_cost(config: Config, target: Target) -> Cost:
+    """Of the stage that trains the most parameters."""
+    classes, mesh = len(classes_of(config.data)[0]), mesh_for(config.train, target.devices)
+    skeleton = nnx.eval_shape(lambda: build_model(config, classes))
+    phase = max(plan(config.train, _EXAMPLES), key=lambda phase: len(trained_names(skeleton, phase)))
+    state = jax.eval_shape(lambda weights: first_state(skeleton, config, phase, weights), weights_of(skeleton))
+    class_weights = np.linspace(1, 2 if config.train.class_weights else 1, classes, dtype=np.float32)
+
+    def placed(tree: Any, spec: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree)
+
+    step = make_step(skeleton, config, phase, class_weights, mesh)
+    traced = step.trace(placed(state, WHOLE), placed(_batch_shapes(config, takes_clips(skeleton)), SPLIT))
+    compiled = traced.lower().compile(target.compiler_options)
+    memory, program = compiled.memory_analysis(), compiled.as_text()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    kernels = launches(program)
+    return Cost(
+        stage=phase.stage,
+        parameters=sum(v.get_value().size for v in variables_of(skeleton).values() if isinstance(v, nnx.Param)),
+        flops=count_flops(traced.jaxpr.jaxpr),
+        memory=kept + memory.temp_size_in_bytes,
+        temporary_memory=memory.temp_size_in_bytes,
+        kernels=sum(one.times for one in kernels),
+        bytes_moved=sum(one.times * (one.read + one.written) for one in kernels),
+        collectives=Counter(one.collective for one in kernels if one.collective for _ in range(one.times)),
+        collective_bytes=sum(one.times * one.read for one in kernels if one.collective),
+        program=program,
+    )
+
+
+def _batch_shapes(config: Config, clips: bool) -> Batch:
+    n, size = config.train.batch_size, (config.train.crop_size,) * 2
+    labels = jax.ShapeDtypeStruct((n, *size), np.uint16)
+    if not clips:
+        return Batch(jax.ShapeDtypeStruct((n, *size, 3), np.uint8), labels)
+    flow = jax.ShapeDtypeStruct((n, 3, 2, *size, 2), np.float32)
+    return Batch(jax.ShapeDtypeStruct((n, 3, *size, 3), np.uint8), labels, flow)
