@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import spnet_jax
-from benchmarks import cases, ours
+from benchmarks import cases, ours, pipelines
 from benchmarks.timing import report
 from spnet_jax.data.pipeline import training_batches
 from spnet_jax.data.sources import open_dataset
@@ -29,7 +29,8 @@ TURN_SECONDS = 2
 def bare_step(config):
     """A function that queues a step on the same batch each time."""
     with training_batches(open_dataset(config.data).split("train"), config) as batches:
-        return ours.repeated_step(build_model(config, cases.CLASSES), config, next(batches))
+        step = ours.repeated_step(build_model(config, cases.CLASSES), config, next(batches))
+    return lambda: step()[1]
 
 
 def take_turns(trainer, logged, step, last):
@@ -53,8 +54,8 @@ def take_turns(trainer, logged, step, last):
 
 
 def main(folder, recipe="camvid/spnet18", *overrides):
-    cases.write_split(folder, "training", cases.SIZES * 4)
-    cases.write_split(folder, "validation", cases.SIZES[:1])
+    pipelines.write_split(folder, "training", cases.SIZES * 4)
+    pipelines.write_split(folder, "validation", cases.SIZES[:1])
     settings = recipe, "data.name=ade20k", f"data.root={folder}", "model.pretrained=null", f"run_dir={folder}/run"
     config = spnet_jax.load_config(*settings, *overrides)
     first = config.train.log_every  # from one logged step to another, about as far as checkpoints are apart

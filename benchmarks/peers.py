@@ -1,11 +1,10 @@
 """What the two PyTorch contenders share."""
 
 import math
-import os
 
-import numpy as np
 import torch
-from safetensors.torch import load_file
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 from benchmarks import cases, twin
 
@@ -20,9 +19,28 @@ def device_of(setting):
     return torch.device("cuda" if setting.gpu else "cpu")
 
 
+def _twin(setting, **options):
+    return twin.SPNet(setting.depth, cases.CLASSES, deep_stem=setting.depth >= 50, width=setting.width, **options)
+
+
+def write_weights(setting):
+    torch.manual_seed(0)
+    model = _twin(setting)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 4:
+            torch.nn.init.kaiming_uniform_(parameter)
+        elif name.endswith(("bn3.weight", "conv3.1.weight")):
+            torch.nn.init.constant_(parameter, 0.3)  # keeps the residual sums near unit scale
+    save_file(model.state_dict(), setting.folder / "weights.safetensors")
+
+
+def has_gpu():
+    return torch.cuda.is_available()
+
+
 def load_twin(setting, **options):
     torch.backends.cudnn.benchmark = True
-    model = twin.SPNet(classes=cases.CLASSES, **options)
+    model = _twin(setting, **options)
     model.load_state_dict(load_file(setting.folder / "weights.safetensors"))
     return model.to(device_of(setting))
 
@@ -44,34 +62,27 @@ def normalized(rgb):
     return ((rgb.float() - mean) / std).movedim(-1, -3)
 
 
-def scaled(size, scale):
-    return [round(round(scale * cases.BASE_SIZE) / max(size) * side) for side in size]
+def scaled(size, scale, base_size):
+    return [round(round(scale * base_size) / max(size) * side) for side in size]
 
 
-def margins(size):
+def margins(size, window):
     """The padding before and after each axis that makes it hold a window."""
-    return [(spare // 2, spare - spare // 2) for spare in (max(cases.CROP - side, 0) for side in size)]
+    return [(spare // 2, spare - spare // 2) for spare in (max(window - side, 0) for side in size)]
 
 
-def corners(size):
-    starts = ([*range(0, side - cases.CROP, math.ceil(cases.CROP * 2 / 3)), side - cases.CROP] for side in size)
-    rows, columns = starts
-    return [(top, left) for top in rows for left in columns]
+def view(image, size, window):
+    """A normalised NCHW image, resized and padded."""
+    rows, columns = margins(size, window)
+    return F.pad(F.interpolate(image, size, mode="bilinear"), (*columns, *rows))
 
 
-class Examples(torch.utils.data.Dataset):
-    def __init__(self, files):
-        self.files = files
-
-    def __len__(self):
-        return len(self.files)
+def unpadded(sums, size, window):
+    (top, _), (left, _) = margins(size, window)
+    return sums[..., top : top + size[0], left : left + size[1]]
 
 
-def pipeline(examples):
-    """Times a DataLoader with one worker for each core that ours would use."""
-    count = cases.PIPELINE_BATCH * cases.PIPELINE_BATCHES
-    sampler = torch.utils.data.RandomSampler(examples, num_samples=count)
-    loader = torch.utils.data.DataLoader(
-        examples, cases.PIPELINE_BATCH, sampler=sampler, num_workers=min(os.cpu_count(), 16), persistent_workers=True
-    )
-    return lambda: [float(np.mean([(labels[:, ::16, ::16] != IGNORE).numpy() for _, labels in loader]))]
+def windows(size, window):
+    """An index into an NCHW view for each."""
+    rows, columns = ([*range(0, side - window, math.ceil(window * 2 / 3)), side - window] for side in size)
+    return [(..., slice(top, top + window), slice(left, left + window)) for top in rows for left in columns]

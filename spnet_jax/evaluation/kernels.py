@@ -4,6 +4,7 @@ Sizes, places and counts arrive as data, in arrays with room to spare. Each func
 alone, so it is compiled for a capacity, and never for an image.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,23 +38,27 @@ class Share(NamedTuple):
     tile: Any  # the two axes' numbers add up to the tile's index
 
 
+class Taps(NamedTuple):
+    """The two inputs that each output reads, and their weights. Both are (2, outputs)."""
+
+    inputs: jax.Array
+    weights: jax.Array
+
+
 def cut_windows(pixels: jax.Array, cuts: jax.Array, count: jax.Array, *, shape: tuple[int, int]) -> jax.Array:
     """Resizes and pads. uint8 (..., pixels, 3), row after row → float32 RGB (windows, ..., *shape, 3)."""
 
-    def taps(cut: Cut, window: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def inside(cut: Cut, window: int) -> jax.Array:
         place = cut.start + jnp.arange(window)
-        return *_taps(Ramp(*cut[:3]), window, cut.length), (place >= 0) & (place < cut.scaled)
+        return (place >= 0) & (place < cut.scaled)
 
     def one(index: jax.Array, windows: jax.Array) -> jax.Array:
         down, across = (Cut(*fields) for fields in cuts[index])
-        (rows, row_weights, rows_inside), (columns, column_weights, columns_inside) = map(taps, (down, across), shape)
-        rgb = 0
-        for row, row_weight in zip(rows, row_weights, strict=True):
-            for column, column_weight in zip(columns, column_weights, strict=True):
-                flat = row[:, None] * across.length.astype(jnp.int32) + column
-                rgb += jnp.take(pixels, flat, axis=-2, mode="clip") * (row_weight[:, None] * column_weight)[..., None]
-        inside = rows_inside[:, None] & columns_inside
-        return windows.at[index].set(jnp.where(inside[..., None], rgb, MEAN * 255))
+        rows = _taps(Ramp(*down[:3]), shape[0], down.length)
+        columns = _taps(Ramp(*across[:3]), shape[1], across.length)
+        rgb = _bilinear(pixels, across.length.astype(jnp.int32), rows, columns)
+        in_image = inside(down, shape[0])[:, None] & inside(across, shape[1])
+        return windows.at[index].set(jnp.where(in_image[..., None], rgb, MEAN * 255))
 
     return jax.lax.fori_loop(0, count, one, jnp.zeros((len(cuts), *pixels.shape[:-2], *shape, 3), jnp.float32))
 
@@ -100,13 +105,8 @@ def add_windows(
 
         def add_share(share: jax.Array, tiles: jax.Array) -> jax.Array:
             down, across = (Share(*fields) for fields in shares[share])
-            place = (down.tile + across.tile).astype(jnp.int32)
-            total = tiles[place]
-            for row, row_weight in zip(*_share_taps(down, shape[0]), strict=True):
-                for column, column_weight in zip(*_share_taps(across, shape[1]), strict=True):
-                    rows = probs.at[(row[:, None] * shape[1] + column).ravel()].get(mode="promise_in_bounds")
-                    total += rows.reshape(total.shape) * (row_weight[:, None] * column_weight)[..., None]
-            return jax.lax.dynamic_update_index_in_dim(tiles, total, place, 0)
+            part = _bilinear(probs, shape[1], _share_taps(down, shape[0]), _share_taps(across, shape[1]))
+            return tiles.at[(down.tile + across.tile).astype(jnp.int32)].add(part)
 
         return jax.lax.fori_loop(bounds[index], bounds[index + 1], add_share, tiles)
 
@@ -117,14 +117,25 @@ def most_likely(tiles: jax.Array) -> jax.Array:
     return jnp.argmax(tiles, -1).astype(jnp.uint16)
 
 
-def _taps(ramp: Ramp, outputs: int, length: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The two inputs that each output reads, and their weights: both (2, outputs)."""
+def _bilinear(pixels: jax.Array, width: Any, rows: Taps, columns: Taps) -> jax.Array:
+    """(..., pixels, c), row after row → float32 (..., rows, columns, c)"""
+    rows, columns = jax.lax.optimization_barrier((rows, columns))  # or a CPU works them out again for each pixel
+    total: Any = 0
+    for row, column in itertools.product((0, 1), repeat=2):
+        index = rows.inputs[row, :, None] * width + columns.inputs[column]
+        weight = rows.weights[row, :, None] * columns.weights[column]
+        read = pixels.at[..., index.ravel(), :].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        total += read * weight.reshape(-1, 1)
+    return total.reshape(*pixels.shape[:-2], *index.shape, -1)
+
+
+def _taps(ramp: Ramp, outputs: int, length: jax.Array) -> Taps:
     low, fraction = jnp.divmod(ramp.fraction + jnp.arange(outputs) * ramp.step, 1)
     inputs = jnp.clip(ramp.whole + jnp.stack([low, low + 1]), 0, length - 1)
-    return inputs.astype(jnp.int32), jnp.stack([1 - fraction, fraction])
+    return Taps(inputs.astype(jnp.int32), jnp.stack([1 - fraction, fraction]))
 
 
-def _share_taps(share: Share, window: int) -> tuple[jax.Array, jax.Array]:
+def _share_taps(share: Share, window: int) -> Taps:
     """Taps from a window to a tile. A pixel's weight is divided among the windows that cover it."""
     pixel, weight = _taps(Ramp(*share[:3]), TILE, share.scaled)
     stride, last = stride_of(window), jnp.maximum(share.scaled.astype(jnp.int32) - window, 0)
@@ -132,4 +143,4 @@ def _share_taps(share: Share, window: int) -> tuple[jax.Array, jax.Array]:
     first_over, last_over = jnp.maximum((pixel - window) // stride + 1, 0), jnp.minimum(pixel, last - 1) // stride
     coverage = jnp.maximum(last_over - first_over + 1, 0) + (pixel >= last)
     own = pixel - share.start.astype(jnp.int32)
-    return own.clip(0, window - 1), jnp.where((own >= 0) & (own < window), weight / coverage, 0)
+    return Taps(own.clip(0, window - 1), jnp.where((own >= 0) & (own < window), weight / coverage, 0))

@@ -33,7 +33,8 @@ def precision_of(x: Array) -> jax.lax.Precision | None:
 
 def multiply_each(matrix: Float[Array, "new old"], x: Float[Array, "n old rest"]) -> Float[jax.Array, "n new rest"]:
     """As a batch of products, whose result needs no transposing."""
-    matrices = jnp.where(True, matrix.astype(x.dtype), x[:, :1, :1])  # a broadcast that takes on x's sharding
+    like_x = jax.lax.stop_gradient(x[:, :1, :1])
+    matrices = jnp.where(True, matrix.astype(x.dtype), like_x)  # a broadcast that takes on x's sharding
     return jnp.matmul(matrices, x, precision=precision_of(x))
 
 

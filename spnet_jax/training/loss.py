@@ -8,8 +8,6 @@ from jaxtyping import Float, Integer
 from spnet_jax.nn.arrays import Array, AxisName
 from spnet_jax.training.bands import banded_cross_entropy
 
-_BAND_ELEMENTS = 2**21  # full-size logits alive at a time, for each image
-
 
 def pixel_weights(labels: Integer[Array, "*n"], class_weights: Float[Array, " classes"]) -> Float[Array, "*n"]:
     """Each pixel's class weight, and zero where the label is no class."""
@@ -26,7 +24,8 @@ def cross_entropy_sum(
     """The weighted sum over pixels, after upsampling the logits to the labels with aligned corners."""
     logits = logits.astype(jnp.float32)
     if logits.shape[:3] == labels.shape:
-        return _loss_and_gradient(logits, labels[..., None], weights[..., None], axis=-1)[0]
+        is_label = labels[..., None] == jnp.arange(logits.shape[-1])
+        return (weights * (jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1))).sum()
     return banded_cross_entropy(logits, labels, weights)
 
 
@@ -49,12 +48,3 @@ def soft_iou_loss(
     present = true_area > 0
     misses = 1 - shared / jnp.maximum(true_area + predicted_area - shared, 1)
     return (present * misses).sum() / jnp.maximum(present.sum(), 1)
-
-
-def _loss_and_gradient(logits: Array, labels: Array, weights: Array, axis: int) -> tuple[Array, Array]:
-    chosen = labels == jax.lax.broadcasted_iota(jnp.int32, logits.shape, axis % logits.ndim)
-    shifted = logits - jax.lax.stop_gradient(logits.max(axis, keepdims=True))
-    exponentials = jnp.exp(shifted)
-    total = exponentials.sum(axis, keepdims=True)
-    losses = jnp.log(total) - jnp.where(chosen, shifted, 0).sum(axis, keepdims=True)
-    return (weights * losses).sum(), weights * (exponentials / total - chosen)
