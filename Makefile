@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.uv/bin/uv)
 COMPILE := $(UV) pip compile --quiet --upgrade --universal --no-header --no-annotate --no-emit-package typing
 
-.PHONY: install install-peers quickstart test test-slow lint lock
+.PHONY: install install-peers install-gpu-compiler quickstart test test-slow lint lock
 
 install: .venv/installed
 
@@ -19,6 +19,10 @@ install: .venv/installed
 # PyTorch and the other libraries that tests and benchmarks compare with. Without them, those tests skip.
 install-peers: install
 	$(UV) pip install --quiet --python .venv --no-deps --requirement requirements-peers.lock
+
+# For `PYTHONPATH=.venv/xla-gpu spnet plan --target h100`. In .venv itself, JAX would look for a GPU.
+install-gpu-compiler: install
+	$(UV) pip install --quiet --python .venv --no-deps --target .venv/xla-gpu --requirement requirements-gpu-compiler.lock
 
 quickstart: install
 	$(BIN)/spnet train quickstart
@@ -39,3 +43,4 @@ lint: install
 lock: | $(UV)
 	$(COMPILE) --extra gcs --group dev pyproject.toml --output-file requirements.lock
 	$(COMPILE) --group peers --constraint requirements.lock --output-file requirements-peers.lock
+	$(COMPILE) --group gpu-compiler --no-deps --output-file requirements-gpu-compiler.lock

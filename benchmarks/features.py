@@ -13,7 +13,7 @@ import torch
 from flax import nnx
 
 import spnet_jax
-from benchmarks import cases, twin
+from benchmarks import cases, pipelines, twin
 from benchmarks.dpn import timed_module
 from benchmarks.timing import command, median_seconds, report, spnet
 from spnet_jax.history import read_history
@@ -79,9 +79,41 @@ def predict(folder):
         report(f"spnet predict, {label}: {np.prod(sizes, axis=1).sum() / 1e6:.1f} megapixels", *measured)
 
 
+def scoring(folder):
+    """The paper's protocol on ADE20K's sizes and classes, with a narrow SPNet-18."""
+    for split in ("training", "validation"):
+        pipelines.write_split(folder, split, cases.SIZES)
+    narrow = "model.name=spnet18", "model.width=4", "model.mpms=0", "model.placement=none", "model.pretrained=null"
+    short = "train.steps=2", "train.eval_every=1", "train.log_every=1", "train.batch_size=1", "train.crop_size=32"
+    spnet("train", "ade20k/spnet50", *narrow, *short, f"data.root={folder}", f"run_dir={folder}/run")
+    trained, validated = read_history(folder / "run")[-2:]
+    report(f"a validation of {len(cases.SIZES)} images, compiled", validated["time"] - trained["time"])
+    report("spnet eval of those, with its report", *spnet("eval", folder / "run"))
+    report(
+        "spnet predict of those",
+        *spnet("predict", folder / "run", folder / "images/validation", "--output", folder / "out"),
+    )
+
+
+def host(folder):
+    """The host's own work for an ADE20K image under the paper's protocol, with a model that does almost none."""
+
+    class Subsample(nnx.Module):
+        def __call__(self, images):
+            return images[:, ::8, ::8]
+
+    predictor = spnet_jax.Predictor(Subsample(), **dict(spnet_jax.load_config("ade20k/spnet50").eval))
+    first, *images = (cases.scene(512 + i, 683 - i, i)[0] for i in range(21))
+    predictor(first)
+    began = time.thread_time()
+    for image in images:
+        predictor(image)
+    report("processor time of the calling thread, for 100 images", 100 * (time.thread_time() - began) / len(images))
+
+
 if __name__ == "__main__":
     keep_freed_memory()
-    for group in (start, peak, modules, predict):
+    for group in (start, peak, modules, predict, scoring, host):
         if group.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 group(Path(scratch))

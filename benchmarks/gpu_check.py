@@ -22,7 +22,7 @@ from benchmarks import contest
 CASES, GOAL = ("train_step", "inference", "multiscale_eval"), 2.0
 
 
-def untimed(setting, with_compile, record):
+def untimed(setting, cases, with_compile, record):
     """The exactness checks. Meanwhile `torch.compile`, which takes minutes, fills its cache."""
     with ExitStack() as stack:
 
@@ -31,7 +31,7 @@ def untimed(setting, with_compile, record):
 
         checks = {name: start(contest.call, "exactness.check", setting, name) for name in ("float32", "bfloat16")}
         compiled = setting._replace(compile=True)
-        warming = [start(contest.first_call, "torch_tuned", case, compiled) for case in CASES if with_compile]
+        warming = [start(contest.first_call, "torch_tuned", case, compiled) for case in cases if with_compile]
         for precision, check in checks.items():
             print(precision, check.result(), flush=True)
             record(precision, check.result())
@@ -81,7 +81,7 @@ def main():
         record("device", device)
         if not arguments.small and not (setting.gpu and platform == "gpu"):
             raise SystemExit("JAX and PyTorch must both see a GPU. On a CPU, add --small or use benchmarks/run.py.")
-        exact, with_compile = untimed(setting, not arguments.no_compile, record)
+        exact, with_compile = untimed(setting, arguments.cases, not arguments.no_compile, record)
         for case in arguments.cases:
             timed(case, setting, with_compile, record)
     if not exact:

@@ -69,6 +69,18 @@ def make_mesh(devices: list[Any] | None = None, group_size: int | None = None) -
     return Mesh(np.array(ordered).reshape(-1, group_size or len(ordered)), AXES)
 
 
+def compiler_options(mesh: Mesh, deterministic: bool = False) -> dict[str, Any]:
+    """For the step and the Predictor's model."""
+    match mesh.devices.flat[0].platform:
+        case "cpu":
+            return {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
+        case "gpu":
+            # XLA would join products that share a factor, and copy whole feature maps to do so.
+            options = {"xla_gpu_dot_merger_threshold_mb": 0}
+            return options | {"xla_gpu_deterministic_ops": True} if deterministic else options
+    return {}
+
+
 def connect(mesh: Mesh) -> None:
     """Opens the connections for sums over the mesh, while the hosts are still in step.
 

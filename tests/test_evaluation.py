@@ -82,7 +82,7 @@ def test_a_large_image_summed_in_blocks_is_the_same(monkeypatch):
 @pytest.mark.parametrize("batch", [1, 4])  # as on a CPU, and as on an accelerator
 def test_many_sizes_compile_nothing_more_and_do_not_affect_each_other(batch, caplog):
     ours = Predictor(Toy(), scales=(0.5, 1), flip=True, window=32)
-    ours._summer.batch = batch
+    ours._summer_for(photo()).batch = batch
     list(ours.map([photo(60, 60)] * 4))
     images = [photo(9 + 7 * i, 90 - 5 * i, seed=i) for i in range(11)]
     with jax.log_compiles():
@@ -95,7 +95,7 @@ def test_many_sizes_compile_nothing_more_and_do_not_affect_each_other(batch, cap
 
 def test_an_image_travels_once_and_its_windows_share_their_calls(monkeypatch):
     ours = Predictor(Toy(), scales=(0.5, 0.75, 1, 1.25, 1.5, 1.75), flip=True, base_size=51, window=48)
-    sent, calls, shard, add = [], [], parallel.shard, ours._summer._add
+    sent, calls, shard, add = [], [], parallel.shard, ours._summer_for(photo())._add
     monkeypatch.setattr(parallel, "shard", lambda x, mesh: sent.append(x.dtype) or shard(x, mesh))
     monkeypatch.setattr(ours._summer, "_add", lambda *a: calls.append(len(a[2][0][1])) or add(*a))
     ours(photo(51, 68))
@@ -107,7 +107,7 @@ def test_batch_norm_is_folded_once_into_a_copy(dtype):
     model = randomize(create_model("spnet18", 3, width=2, mpms=1, placement="none", dtype=dtype, rngs=nnx.Rngs(0)))
     before, rgb = host_weights_of(model), photo(33, 41)
     ours = Predictor(model)
-    floats = [x for x in ours._summer.model.arrays if x.ndim]
+    floats = [x for x in ours._summer_for(rgb).model.arrays if x.ndim]
     assert sum(x.ndim == 1 for x in floats) == sum(x.ndim == 4 for x in floats)  # a bias for each kernel, and no more
     assert sum(x.ndim == 4 and x.dtype != dtype for x in floats) <= 2  # the auxiliary head's are not used
     assert all(np.array_equal(x, before[name]) for name, x in host_weights_of(model).items())
@@ -120,6 +120,15 @@ def test_batch_norm_is_folded_once_into_a_copy(dtype):
 def test_other_arrays_are_refused(image):
     with pytest.raises(UserError, match="height, width, 3"):
         Predictor(Toy())(image)
+
+
+def test_a_model_of_one_size_with_coarse_logits_is_upsampled_as_in_training():
+    class Fixed(nnx.Module):
+        def __call__(self, x):
+            return x.reshape(len(x), 6, 4, 8, 4, 3).mean((2, 4))
+
+    expected = softmax(nn.upsample(Fixed()(normalize(photo()[None])), (24, 32))[0], -1)
+    np.testing.assert_allclose(Predictor(Fixed()).probabilities(photo()), expected, atol=1e-5)
 
 
 def test_whole_image_inference_has_a_limit():
@@ -144,13 +153,14 @@ def test_scores_leave_out_ignored_pixels_and_absent_classes():
     assert scores["miou"] == pytest.approx((50 + 100 / 3) / 3) and scores["pixel_accuracy"] == 50
 
 
-def test_boundary_iou_equals_its_definition():
-    labels = cv2.resize(photo(4, 5)[..., 0] % 3, (150, 120), interpolation=cv2.INTER_NEAREST).astype(np.uint16)
+@pytest.mark.parametrize("size", [(150, 120), (40, 900), (301, 299)])
+def test_boundary_iou_equals_its_definition(size):
+    labels = cv2.resize(photo(4, 5)[..., 0] % 3, size, interpolation=cv2.INTER_NEAREST).astype(np.uint16)
     prediction, tally = np.roll(labels, (2, 3), (0, 1)), Tally("abc")
     tally.add(labels, prediction)
     for index, name in enumerate("abc"):
         a, b = (
-            (x == index) & ~ndimage.binary_erosion(x == index, np.ones((3, 3)), round(0.02 * math.hypot(150, 120)))
+            (x == index) & ~ndimage.binary_erosion(x == index, np.ones((3, 3)), round(0.02 * math.hypot(*size)))
             for x in (labels, prediction)
         )
         assert tally.scores()["class_boundary_iou"][name] == pytest.approx(100 * (a & b).sum() / (a | b).sum())

@@ -11,7 +11,7 @@ from flax import nnx
 from spnet_jax import load_config, parallel
 from spnet_jax.data.dataset import IGNORE
 from spnet_jax.data.pipeline import Batch
-from spnet_jax.evaluation.frozen import Architecture
+from spnet_jax.evaluation.frozen import take_apart
 from spnet_jax.evaluation.summing import model_function
 from spnet_jax.runs import build_model
 from spnet_jax.training.optimizer import make_optimizer
@@ -154,9 +154,8 @@ def test_lowering_for_accelerators(platform):
     training = step.trace(state, batch()).lower(lowering_platforms=(platform,)).as_text()
 
     skeleton.eval()
-    graph, variables = nnx.split(skeleton)
-    arrays, structure = jax.tree.flatten(variables)
-    function = model_function(Architecture(graph, structure), mesh, True, 1)
+    architecture, arrays = take_apart(skeleton)
+    function = model_function(architecture, mesh, True, 1)
     traced = function.trace(arrays, noise(4, 1, 32, 32, 3), None, np.ones(4, np.int32))
     evaluation = traced.lower(lowering_platforms=(platform,)).as_text()
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+import cv2
 import numpy as np
 
 from spnet_jax.data.dataset import IGNORE, MAX_CLASSES, Color, Example, default_color
@@ -67,8 +68,12 @@ class LabelMap:
             labels = self._look_up(mask.palette).take(pixels)
             if (labels == _UNKNOWN).any():
                 pixels = mask.palette[pixels]
+        elif pixels.ndim == 3:
+            labels = self._look_up(pixels)
+        elif pixels.dtype == np.uint8:  # several times as fast as NumPy's, which also holds the GIL
+            labels = cv2.LUT(pixels, self._of_value[:256])
         else:
-            labels = self._look_up(pixels) if pixels.ndim == 3 else self._of_value.take(pixels)
+            labels = self._of_value.take(pixels)
 
         if (unknown := labels == _UNKNOWN).any():
             found = np.unique(pixels[unknown], axis=0).tolist()

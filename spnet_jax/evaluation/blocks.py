@@ -41,7 +41,8 @@ class Block:
         return tuple(bounds)
 
     def pixels(self) -> np.ndarray:
-        return self.image[..., *self.source, :]
+        rows, columns = self.source
+        return self.image[..., rows, columns, :]
 
     def cuts(self, windows: Sequence[Window]) -> list[list[tuple[float, ...]]]:
         """For each window and axis, the fields of a `kernels.Cut`."""

@@ -1,14 +1,17 @@
 """A model made ready for inference, with all the work on its weights done once."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, Var
 
 from spnet_jax.models.spnet import coarsest_logits
 from spnet_jax.nn import ConvNorm
+
+Shapes = tuple[jax.ShapeDtypeStruct, ...]
 
 
 class Architecture(NamedTuple):
@@ -17,41 +20,63 @@ class Architecture(NamedTuple):
     graph: nnx.GraphDef[Any]
     structure: Any
 
-    def bind(self, arrays: list[jax.Array]) -> Callable[..., jax.Array]:
-        def logits(*inputs: jax.Array) -> jax.Array:
-            model = nnx.merge(self.graph, jax.tree.unflatten(self.structure, arrays), copy=True)
-            return coarsest_logits(model, *inputs)
+    def model(self, arrays: list[jax.Array]) -> nnx.Module:
+        return nnx.merge(self.graph, jax.tree.unflatten(self.structure, arrays), copy=True)
 
-        return logits
+    def bind(self, arrays: list[jax.Array]) -> Callable[..., Any]:
+        return lambda *inputs: coarsest_logits(self.model(arrays), *inputs)
 
 
 class Frozen(NamedTuple):
     architecture: Architecture
     arrays: list[jax.Array]
-    classes: int
-    logit_bytes: int  # for the inputs that it was frozen with
+    logits: jax.ShapeDtypeStruct  # for the inputs that it was frozen with
+
+    @property
+    def classes(self) -> int:
+        return self.logits.shape[-1]
 
 
-def freeze(model: nnx.Module, inputs: list[jax.ShapeDtypeStruct]) -> Frozen:
-    """Folds each batch norm into its convolution, and stores each array in the type that it is used in."""
-    model = nnx.clone(model)
-    model.eval()
-    for layer in [module for _, module in nnx.iter_modules(model) if type(module) is ConvNorm]:
-        layer.fold()
+def take_apart(model: nnx.Module) -> tuple[Architecture, list[jax.Array]]:
     graph, state = nnx.split(model)
     arrays, structure = jax.tree.flatten(state)
-    architecture = Architecture(graph, structure)
+    return Architecture(graph, structure), arrays
 
-    program = jax.make_jaxpr(lambda arrays, inputs: architecture.bind(arrays)(*inputs))(arrays, inputs)
-    uses: dict[Var, set[Any]] = {variable: set() for variable in program.jaxpr.invars}
+
+def freeze(model: nnx.Module, inputs: Shapes) -> Frozen:
+    """Folds each batch norm into its convolution, and stores each array in the type that it is used in."""
+    original, arrays = take_apart(model)
+    shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, arrays))
+    abstract, convert = _freezer(original, shapes, inputs)
+    return abstract._replace(arrays=convert(arrays))
+
+
+@lru_cache(maxsize=4)  # so that each validation of a run finds its function compiled
+def _freezer(original: Architecture, shapes: Shapes, inputs: Shapes) -> tuple[Frozen, Callable[..., Any]]:
+    def folded(arrays: list[jax.Array]) -> nnx.Module:
+        model = original.model(arrays)
+        for layer in [module for _, module in nnx.iter_modules(model) if type(module) is ConvNorm]:
+            layer.fold()
+        return model
+
+    def logits(arrays: list[jax.Array], inputs: Shapes) -> jax.Array:
+        return architecture.bind(arrays)(*inputs)
+
+    def convert(arrays: list[jax.Array]) -> list[jax.Array]:
+        pairs = zip(take_apart(folded(arrays))[1], _sole_casts(program.jaxpr), strict=False)
+        return [array if dtype is None else array.astype(dtype) for array, dtype in pairs]
+
+    architecture, abstract = take_apart(nnx.eval_shape(folded, list(shapes)))
+    program, result = jax.make_jaxpr(logits, return_shape=True)(abstract, inputs)
+    return Frozen(architecture, abstract, result), jax.jit(convert)
+
+
+def _sole_casts(program: Jaxpr) -> list[Any]:
+    """For each input, the type that every use converts it to, or else None."""
+    uses: dict[Var, set[Any]] = {variable: set() for variable in program.invars}
     for equation in program.eqns:
         cast = equation.params["new_dtype"] if equation.primitive.name == "convert_element_type" else None
         for variable in equation.invars:
             if isinstance(variable, Var) and variable in uses:
                 uses[variable].add(cast)
-    stored = [
-        array.astype(*casts) if len(casts) == 1 and None not in casts else array
-        for array, casts in zip(arrays, uses.values(), strict=False)
-    ]
-    logits = program.out_avals[0]
-    return Frozen(architecture, stored, logits.shape[-1], logits.size * logits.dtype.itemsize)
+    return [casts.pop() if len(casts) == 1 else None for casts in uses.values()]

@@ -101,7 +101,7 @@ def add_windows(
 
     def add_window(index: jax.Array, tiles: jax.Array) -> jax.Array:
         views = jax.nn.softmax(upsample(logits[index].astype(jnp.float32), shape))
-        probs = (sum(views) / len(views)).reshape(-1, views.shape[-1])
+        probs = jnp.reshape(sum(views) / len(views), (-1, views.shape[-1]))
 
         def add_share(share: jax.Array, tiles: jax.Array) -> jax.Array:
             down, across = (Share(*fields) for fields in shares[share])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from spnet_jax.models.dpn import takes_clips
 MAX_WHOLE_PIXELS, MAX_WHOLE_LOGITS = 2**25, 2**30
 MAX_SIDE = 2**24  # float32 holds every place up to here
 
+_Finish = Callable[[Summer, jax.Array], jax.Array]
+
 
 class Predictor:
     """uint8 RGB images (h, w, 3) in, predictions of the same size out.
@@ -32,10 +35,10 @@ class Predictor:
     def __init__(self, model: nnx.Module, **settings: Any) -> None:
         self.protocol = EvalConfig(**dict(getattr(model, "protocol", EvalConfig())) | settings)
         self._video = takes_clips(model)
-        size = (self.protocol.window or 64,) * 2
-        shapes = [(1, 3, *size, 3), (1, 3, 2, *size, 2)] if self._video else [(1, *size, 3)]
-        frozen = freeze(model, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
-        self._classes, self._summer = frozen.classes, Summer(frozen, self.protocol)
+        self._model = nnx.clone(model)
+        self._model.eval()
+        self._summer: Summer | None = None
+        self._lock = threading.Lock()  # threads may call `check`
 
     def __call__(self, rgb: np.ndarray) -> np.ndarray:
         """Class indices, uint16 (h, w)."""
@@ -43,11 +46,11 @@ class Predictor:
 
     def map(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """Class indices for each image in turn. Each device takes an image of its own."""
-        return self._assemble(images, self._summer.most_likely)
+        return self._assemble(images, Summer.most_likely)
 
     def probabilities(self, rgb: np.ndarray) -> np.ndarray:
         """float32 (h, w, classes)."""
-        total = next(self._assemble([rgb], lambda tiles: tiles))
+        total = next(self._assemble([rgb], lambda _, tiles: tiles))
         total /= len(self.protocol.scales)
         return total
 
@@ -60,14 +63,33 @@ class Predictor:
         if max(*largest, *rgb.shape) > MAX_SIDE:
             raise UserError(f"An image's side may be up to {MAX_SIDE:,} pixels, at every scale. Cut it into tiles.")
         pixels = 0 if self.protocol.window else math.prod(largest)
-        if pixels > MAX_WHOLE_PIXELS or (pixels > 2**20 and pixels * self._classes > MAX_WHOLE_LOGITS):
+        if pixels > MAX_WHOLE_PIXELS or (
+            pixels > 2**20 and pixels * self._summer_for(rgb).model.classes > MAX_WHOLE_LOGITS
+        ):
             raise UserError(
                 f"Whole-image inference at {largest[1]}×{largest[0]} is past the limit of "
                 f"{MAX_WHOLE_PIXELS // 10**6} megapixels or a billion logits. Set eval.window or eval.base_size."
             )
         return np.stack([rgb] * 3) if self._video and rgb.ndim == 3 else rgb
 
-    def _assemble(self, images: Iterable[np.ndarray], finish: Callable[[jax.Array], jax.Array]) -> Iterator[np.ndarray]:
+    def _summer_for(self, image: np.ndarray) -> Summer:
+        """Made for the first image, since a model may take only some sizes."""
+        with self._lock:
+            if self._summer is None:
+                window = self.protocol.window
+                size = (
+                    (window,) * 2 if window else scaled_size(image.shape[-3:-1], self.protocol.scales[0], self.protocol)
+                )
+                shapes = [(1, 3, *size, 3), (1, 3, 2, *size, 2)] if self._video else [(1, *size, 3)]
+                inputs = tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+                self._summer = Summer(freeze(self._model, inputs), self.protocol)
+            return self._summer
+
+    def _blocks(self, images: Iterable[np.ndarray]) -> Iterator[Block]:
+        for image in map(self.check, images):
+            yield from blocks_of(image, self.protocol, self._summer_for(image).model.classes)
+
+    def _assemble(self, images: Iterable[np.ndarray], finish: _Finish) -> Iterator[np.ndarray]:
         result = None
         for blocks, finished in self._one_ahead(images, finish):
             for block, tiles in zip(blocks, np.asarray(finished), strict=False):
@@ -79,13 +101,15 @@ class Predictor:
                     result = None
 
     def _one_ahead(
-        self, images: Iterable[np.ndarray], finish: Callable[[jax.Array], jax.Array]
+        self, images: Iterable[np.ndarray], finish: _Finish
     ) -> Iterator[tuple[tuple[Block, ...], jax.Array]]:
         """A block for each device, with their tiles. The devices have their next work before those are fetched."""
-        blocks = (block for image in images for block in blocks_of(self.check(image), self.protocol, self._classes))
         earlier = None
-        for group in itertools.batched(blocks, self._summer.mesh.size):
-            started = group, finish(self._summer.tiles(group))
+        for group in itertools.batched(self._blocks(images), jax.local_device_count()):
+            if earlier and not earlier[0][-1].is_last:  # a huge image's blocks are too large to hold two
+                jax.block_until_ready(earlier[1])
+            summer = self._summer_for(group[0].image)
+            started = group, finish(summer, summer.tiles(group))
             if earlier:
                 yield earlier
             earlier = started

@@ -44,8 +44,9 @@ class Summer:
         for shape in sorted({_shape_of(window) for block in blocks for window in block.windows}):
             room = self._room(shape)
             calls = [itertools.batched((w for w in block.windows if _shape_of(w) == shape), room) for block in blocks]
-            for windows in itertools.zip_longest(*calls, fillvalue=()):
-                jax.block_until_ready(tiles)  # or the queue would hold the logits of every call
+            for number, windows in enumerate(itertools.zip_longest(*calls, fillvalue=())):
+                if number:
+                    jax.block_until_ready(tiles)  # or the queue would hold the logits of every call
                 tiles = self._add(tiles, pixels, list(zip(blocks, windows, strict=True)), shape)
         return tiles
 
@@ -56,14 +57,15 @@ class Summer:
         """Windows in a call."""
         if not self.protocol.window:
             return 1
-        window_bytes = 12 * math.prod(shape) + self.views * self.model.logit_bytes
+        logits = self.model.logits
+        window_bytes = 12 * math.prod(shape) + self.views * logits.size * logits.dtype.itemsize
         return self.batch * max(min(_CALL_BYTES // window_bytes, _MOST_WINDOWS) // self.batch, 1)
 
     def _pixels(self, blocks: Sequence[Block]) -> jax.Array:
         parts = [block.pixels() for block in blocks]
         length = capacity(max(math.prod(part.shape[-3:-1]) for part in parts))
         frames = parts[0].shape[:-3]
-        rows = np.zeros((self.mesh.size, *frames, length, 3), np.uint8)
+        rows: Any = np.zeros((self.mesh.size, *frames, length, 3), np.uint8)
         for own, part in zip(rows, parts, strict=False):
             own[..., : math.prod(part.shape[-3:-1]), :].reshape(part.shape, copy=False)[...] = part
         return parallel.shard(rows, self.mesh)
@@ -103,7 +105,8 @@ def model_function(architecture: Architecture, mesh: Mesh, flip: bool, batch: in
         return _own_part(partial(kernels.window_logits, architecture.bind(arrays), flip=flip, batch=batch), *own)
 
     specs = WHOLE, SPLIT, SPLIT, SPLIT
-    return jax.jit(jax.shard_map(logits, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False))
+    mapped = jax.shard_map(logits, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)
+    return jax.jit(mapped, compiler_options=parallel.compiler_options(mesh))
 
 
 @lru_cache(maxsize=256)

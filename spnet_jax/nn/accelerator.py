@@ -5,6 +5,7 @@ or strip layer a forward convolution whose window is the whole map.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from spnet_jax.nn.arrays import Array, precision_of
 
 
-def native(x: Array, kernel: Array, stride: int = 1, dilation: int = 1) -> Array:
+def native(x: Any, kernel: Any, stride: int = 1, dilation: int = 1) -> Array:
     return jax.lax.conv_general_dilated(
         x,
         kernel,

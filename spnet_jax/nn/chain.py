@@ -14,7 +14,7 @@ class Chain(nnx.Sequential):
         super().__init__(*layers)
         self.remat = False
 
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+    def __call__(self, x: Array) -> Array:
         for layer in self.layers:
             x = nnx.remat(lambda layer, x: layer(x))(layer, x) if self.remat else layer(x)
         return x

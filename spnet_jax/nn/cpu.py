@@ -42,7 +42,8 @@ def convolve(native: Convolution, stride: int, dilation: int, custom_gradients: 
 
     def forward(x: Array, kernel: Array) -> Array:
         slow_patches = c_in < _WIDE or (stride > 1 and kh * kw > 1)
-        if slow_patches or copied * pixels > _MOST_BYTES:
+        uncached = in_tiles and c_in <= 2 * _WIDE and pixels > 2**15  # few products for each term, and from memory
+        if slow_patches or uncached or copied * pixels > _MOST_BYTES:
             return native(x, kernel)
         if in_tiles:
             return _from_terms(_to_terms(x, _INPUT_TERMS, dilation), kernel, x.shape, dilation)
@@ -96,7 +97,7 @@ def _to_terms(x: Array, terms: np.ndarray, dilation: int) -> Array:
 def _from_terms(terms: Array, kernel: Array, shape: Shape, dilation: int) -> Array:
     """(16, tiles, c_in) → (n, h, w, c_out). A tile's first pixel is terms 0 + 1 + 2, and its second 1 − 2 − 3."""
     n, h, w, _ = shape
-    matrices = jnp.tensordot(_KERNEL_TERMS, kernel.reshape(9, *kernel.shape[2:]), 1).astype(terms.dtype)
+    matrices = (_KERNEL_TERMS.astype(kernel.dtype) @ kernel.reshape(9, -1)).reshape(16, *kernel.shape[2:])
     products = _product(terms, matrices).reshape(4, 4, n, len(_tiles(h, dilation)), len(_tiles(w, dilation)), -1)
     image, *pixel = np.ix_(range(n), range(h), range(w))
     tile = [i // (2 * dilation) * dilation + i % dilation for i in pixel]

@@ -23,8 +23,8 @@ class Measured(NamedTuple):
 class Affine(NamedTuple):
     """A norm, once its statistics are known: `x · gain + shift` for each channel."""
 
-    gain: Array
-    shift: Array
+    gain: jax.Array
+    shift: jax.Array
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -74,7 +74,7 @@ def affines_of(norms: Sequence[BatchNorm], inputs: Sequence[Measured | None]) ->
     shared = axis_name is not None and any(inputs)
     if shared:
         exchange = _sum_forwards if norms[0].custom_gradients else sum_joined
-        totals = exchange([one and one.moments for one in inputs], axis_name)
+        totals: list[Any] = exchange([one and one.moments for one in inputs], axis_name)
         devices = jax.lax.axis_size(axis_name)
         inputs = [one and Measured(total, devices * one.pixels) for one, total in zip(inputs, totals, strict=True)]
     affines = [
@@ -111,7 +111,8 @@ def _gradients(then_relu: bool, saved: tuple[Array, Affine], grad: Array) -> tup
         # The same mask, written in two ways. If XLA saw that they are equal, it would store the masked gradient.
         for_sums = jnp.where(wide * gain > -shift, grad, 0)
         for_x = jnp.where(wide * -gain < shift, grad, 0)
-    return (for_x * gain).astype(x.dtype), Affine(*sum_both(for_sums * wide, for_sums, PIXELS))
+    sums: Any = sum_both(for_sums * wide, for_sums, PIXELS)
+    return (for_x * gain).astype(x.dtype), Affine(*sums)
 
 
 _apply_with_gradient = jax.custom_vjp(_apply, nondiff_argnums=(2,))

@@ -72,7 +72,7 @@ def draw_feature_maps(model: Any, rgb: np.ndarray, *, gate: bool = False) -> byt
         axes.set_axis_off()
     areas = np.bincount(prediction.ravel())
     shown = [i for i in np.argsort(-areas)[:24] if areas[i]]
-    swatches = [Patch(color=np.array(model.colors[i]) / 255) for i in shown]
+    swatches = [Patch(color="#" + bytes(model.colors[i]).hex()) for i in shown]
     figure.legend(
         swatches,
         [" " + literal(model.classes[i], 20) for i in shown],

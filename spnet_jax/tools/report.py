@@ -65,7 +65,7 @@ def _draw_confusion(confusion: np.ndarray, classes: tuple[str, ...]) -> bytes:
         names = [literal(name, 20) for name in classes]
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(names)), names)
-        for row, column in np.argwhere(shares >= 1):
+        for row, column in np.argwhere(shares >= 1).tolist():
             color = "white" if shares[row, column] > 40 else "black"
             axes.text(column, row, f"{shares[row, column]:.0f}", ha="center", va="center", color=color, fontsize=8)
     return to_png(figure)

@@ -6,7 +6,7 @@ bands at once, and computes the blends inside each of three passes. A CPU takes 
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def _wide_forward(wide: Array, bands: _Bands) -> tuple[Array, tuple[Array, Array
 def _wide_backward(saved: tuple[Array, Array, _Bands], scale: Array) -> tuple[Array, None]:
     wide, log_total, bands = saved
 
-    def gradient(wide: Array, shares: Array) -> Array:
+    def gradient(wide: Array, shares: Any) -> Array:
         total = jnp.zeros_like(wide[1:])
         for row, fraction in enumerate(bands.fraction):
             probs = jnp.exp(_blend(wide, fraction) - log_total[row, ..., None])

@@ -18,18 +18,18 @@ from spnet_jax.models.dpn import unary_of
 from spnet_jax.nn import ChannelDropout
 from spnet_jax.nn.arrays import Array, sum_joined
 from spnet_jax.nn.norm import averaged_parameters
-from spnet_jax.parallel import AXES, GROUP, MEMBER, SPLIT, WHOLE
+from spnet_jax.parallel import AXES, GROUP, MEMBER, SPLIT, WHOLE, compiler_options
 from spnet_jax.training.loss import cross_entropy_sum, pixel_weights, soft_iou_loss
 from spnet_jax.training.optimizer import make_optimizer
 from spnet_jax.training.plan import Phase
 from spnet_jax.training.state import TrainState, trained_names
 from spnet_jax.weights import Weights, bind, names_of, weights_of
 
-Step = Callable[[TrainState, Batch], tuple[TrainState, dict[str, jax.Array]]]
 
-
-def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh) -> Step:
-    """The step gives its state's buffers to the next state."""
+def make_step(
+    skeleton: nnx.Module, config: Config, phase: Phase, class_weights: np.ndarray, mesh: Mesh
+) -> jax.stages.Wrapped:
+    """(state, batch) → (state, metrics). The step gives its state's buffers to the next state."""
     settings, trained = config.train, trained_names(skeleton, phase)
     optimizer, skeleton = make_optimizer(settings, phase), _in_training_mode(skeleton, config, phase)
     averaged = names_of(averaged_parameters(skeleton), skeleton)
@@ -79,17 +79,7 @@ def make_step(skeleton: nnx.Module, config: Config, phase: Phase, class_weights:
 
     # With check_vma off, nothing is summed across devices but what is written above.
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=WHOLE, check_vma=False)
-    return jax.jit(mapped, donate_argnums=0, compiler_options=_compiler_options(config, mesh))
-
-
-def _compiler_options(config: Config, mesh: Mesh) -> dict[str, Any]:
-    if mesh.devices.flat[0].platform != "gpu":
-        return {}
-    # XLA would join products that share a factor, and copy whole feature maps to do so.
-    options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
-    if config.deterministic:
-        options["xla_gpu_deterministic_ops"] = True
-    return options
+    return jax.jit(mapped, donate_argnums=0, compiler_options=compiler_options(mesh, config.deterministic))
 
 
 def _in_training_mode(skeleton: nnx.Module, config: Config, phase: Phase) -> nnx.Module:
@@ -138,7 +128,8 @@ def _sum_over_devices(grads: Weights, averaged: set[str], mesh: Mesh) -> Weights
 
     The `averaged` gradients are already the same on all members of a group.
     """
-    summed, vectors = {}, defaultdict(dict)
+    summed = {}
+    vectors: dict[Any, dict[str, jax.Array]] = defaultdict(dict)
     for name, grad in grads.items():
         axes: tuple[str, ...] = AXES
         if name in averaged:
