@@ -86,7 +86,7 @@ def _wide_backward(saved: tuple[Array, Array, _Bands], scale: Array) -> tuple[Ar
     wide, log_total, bands = saved
 
     def gradient(wide: Array, shares: Any) -> Array:
-        total = jnp.zeros_like(wide[1:])
+        total: Any = 0
         for row, fraction in enumerate(bands.fraction):
             probs = jnp.exp(_blend(wide, fraction) - log_total[row, ..., None])
             error = probs - _is_label(bands.labels[row], wide.shape[-1])
