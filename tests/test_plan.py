@@ -89,7 +89,7 @@ def test_refusals(tmp_path, capsys):
 
 @needs_compiler
 def test_a_step_that_is_too_large_for_an_h100_is_said_to_be():
-    output = on_h100s(*TINY_DPN, "train.crop_size=2048", "train.batch_size=256", "--devices", 2)
+    output = on_h100s(*TINY_DPN, f"train.batch_size={2**20}", "--devices", 2)
     assert "on 2 × H100" in output and "does not fit in 63.7 GB" in output and "all-reduce" in output
 
 

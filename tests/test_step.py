@@ -5,12 +5,12 @@ from functools import cache
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 from spnet_jax import load_config, parallel
-from spnet_jax.data.dataset import IGNORE
-from spnet_jax.data.pipeline import Batch
+from spnet_jax.data.dataset import IGNORE, Batch
 from spnet_jax.evaluation.frozen import take_apart
 from spnet_jax.evaluation.summing import model_function
 from spnet_jax.runs import build_model
@@ -109,6 +109,24 @@ def test_groups_normalise_apart_and_average_their_statistics():
     grouped = train(4, "train.batch_norm=2", batches=[batch()])[1].weights
     for name in (name for name in statistics() if name.startswith("backbone") and name.endswith("mean")):
         np.testing.assert_allclose(grouped[name], (apart[0][name] + apart[1][name]) / 2, rtol=1e-4, atol=1e-5)
+
+
+def test_groups_that_see_the_same_images_learn_as_one_group_does():
+    images, labels, _ = batch()
+    twice = Batch(np.concatenate([images[:4], images[:4]]), labels)
+    whole, grouped = (train(4, *groups, batches=[twice])[1].optimizer for groups in ((), ("train.batch_norm=2",)))
+    for name, gradient in optax.tree.get(whole, "trace").items():
+        np.testing.assert_allclose(optax.tree.get(grouped, "trace")[name], gradient, rtol=1e-2, atol=1e-4, err_msg=name)
+
+
+def test_the_logged_norm_is_the_whole_gradients():
+    config, mesh, step = compiled(4)
+    start = host_weights_of(model())
+    state = parallel.replicate(first_state(model(), config, PHASE, start), mesh)
+    state, metrics = jax.device_get(step(state, parallel.shard(batch(), mesh)))
+    first_momentum = optax.tree.get(state.optimizer, "trace")
+    gradient = [(x - config.train.weight_decay * start[name]).ravel() for name, x in first_momentum.items()]
+    assert metrics["grad_norm"] == pytest.approx(np.linalg.norm(np.concatenate(gradient)), rel=1e-4)
 
 
 def test_a_batch_with_no_labelled_pixel_has_zero_loss():

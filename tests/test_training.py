@@ -217,7 +217,7 @@ def test_quickstart_reaches_80(devices, tmp_path):
 def test_the_full_size_dpn_takes_a_step(tmp_path):
     import jax
 
-    from spnet_jax.data.pipeline import Batch
+    from spnet_jax.data.dataset import Batch
     from spnet_jax.runs import build_model
     from spnet_jax.training.state import first_state
     from spnet_jax.training.step import make_step

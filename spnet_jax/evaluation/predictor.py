@@ -63,9 +63,8 @@ class Predictor:
         if max(*largest, *rgb.shape) > MAX_SIDE:
             raise UserError(f"An image's side may be up to {MAX_SIDE:,} pixels, at every scale. Cut it into tiles.")
         pixels = 0 if self.protocol.window else math.prod(largest)
-        if pixels > MAX_WHOLE_PIXELS or (
-            pixels > 2**20 and pixels * self._summer_for(rgb).model.classes > MAX_WHOLE_LOGITS
-        ):
+        logits = pixels * self._summer_for(rgb).model.classes if pixels > 2**20 else 0
+        if pixels > MAX_WHOLE_PIXELS or logits > MAX_WHOLE_LOGITS:
             raise UserError(
                 f"Whole-image inference at {largest[1]}×{largest[0]} is past the limit of "
                 f"{MAX_WHOLE_PIXELS // 10**6} megapixels or a billion logits. Set eval.window or eval.base_size."
@@ -76,10 +75,9 @@ class Predictor:
         """Made for the first image, since a model may take only some sizes."""
         with self._lock:
             if self._summer is None:
-                window = self.protocol.window
-                size = (
-                    (window,) * 2 if window else scaled_size(image.shape[-3:-1], self.protocol.scales[0], self.protocol)
-                )
+                size = scaled_size(image.shape[-3:-1], self.protocol.scales[0], self.protocol)
+                if self.protocol.window:
+                    size = (self.protocol.window,) * 2
                 shapes = [(1, 3, *size, 3), (1, 3, 2, *size, 2)] if self._video else [(1, *size, 3)]
                 inputs = tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
                 self._summer = Summer(freeze(self._model, inputs), self.protocol)

@@ -36,7 +36,7 @@ def convolve(stride: int, dilation: int, custom_gradients: bool, x: Array, kerne
         return forward(dx, kernel)
 
     def along_kernel(dkernel: Array, _: Array, x: Array, kernel: Array) -> Array:
-        if custom_gradients:
+        if custom_gradients:  # or cuDNN's layout spreads to the optimiser, which then copies its state in and out
             dkernel = with_layout_constraint(dkernel, Layout(major_to_minor=(0, 1, 2, 3)))
         if stride > 1 or height % 2 == 0 or width % 2 == 0:
             return forward(x, dkernel)

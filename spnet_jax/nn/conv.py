@@ -27,7 +27,7 @@ def conv2d(
 ) -> Float[Array, "n new_h new_w c_out"]:
     """Pads `dilation · (k − 1) / 2` zeros on both sides, which is not XLA's SAME at stride 2.
 
-    `custom_gradients` makes the backward pass faster on a CPU, and rules out `jax.jvp`.
+    `custom_gradients` makes the backward pass faster, and rules out `jax.jvp`. The trainer turns it on.
     """
     settings = stride, dilation, custom_gradients
     native = partial(accelerator.native, stride=stride, dilation=dilation)
@@ -131,7 +131,7 @@ class ConvNorm(nnx.Module):
 
 def side_by_side(*branches: tuple[ConvNorm, Array]) -> list[Array]:
     """`[layer(x) for layer, x in branches]`, at the cost of one collective instead of several."""
-    if not any(hasattr(layer, "norm") for layer, _ in branches):
+    if not any(hasattr(layer, "norm") for layer, _ in branches):  # they have been folded
         return [layer.activate(layer.conv(x)) for layer, x in branches]
     measured, finishers = zip(*(layer.begin(x) for layer, x in branches), strict=True)
     affines = affines_of([layer.norm for layer, _ in branches], measured)

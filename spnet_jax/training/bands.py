@@ -76,8 +76,8 @@ def _wide_forward(wide: Array, bands: _Bands) -> tuple[Array, tuple[Array, Array
     peak = _blend(wide, bands.fraction).max(-1)
     peak, wide = optimization_barrier((peak, wide))  # or XLA would store the blends to share them between passes
     fine = _blend(wide, bands.fraction)
-    own = jnp.where(_is_label(bands.labels, wide.shape[-1]), fine, 0)
-    total, own = sum_both(jnp.exp(fine - peak[..., None]), own, (4,))
+    labelled = jnp.where(_is_label(bands.labels, wide.shape[-1]), fine, 0)
+    total, own = sum_both(jnp.exp(fine - peak[..., None]), labelled, (4,))
     log_total = peak + jnp.log(total)
     return (bands.weights * (log_total - own)).sum(), (wide, log_total, bands)
 
