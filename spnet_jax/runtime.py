@@ -27,6 +27,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
+def return_freed_memory() -> None:
+    """Gives back the pages that `keep_freed_memory` has kept so far, for when buffers of other sizes take over."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def prepare_process() -> None:
     """Call it before JAX starts its threads, which is also before JAX can say what it runs on."""
     cache_compilations()

@@ -104,7 +104,8 @@ class Predictor:
         """A block for each device, with their tiles. The devices have their next work before those are fetched."""
         earlier = None
         for group in itertools.batched(self._blocks(images), jax.local_device_count()):
-            if earlier and not earlier[0][-1].is_last:  # a huge image's blocks are too large to hold two
+            # A huge image's blocks are too large to hold two, and a CPU gains nothing from a queue.
+            if earlier and (not earlier[0][-1].is_last or jax.default_backend() == "cpu"):
                 jax.block_until_ready(earlier[1])
             summer = self._summer_for(group[0].image)
             started = group, finish(summer, summer.tiles(group))

@@ -19,6 +19,7 @@ from spnet_jax.evaluation.frozen import Architecture, Frozen
 from spnet_jax.evaluation.geometry import TILE
 from spnet_jax.evaluation.padding import capacity, padded
 from spnet_jax.parallel import SPLIT, WHOLE
+from spnet_jax.runtime import return_freed_memory
 
 _MOST_WINDOWS = 32  # in a call
 _CALL_BYTES = 2**28  # of windows and their logits
@@ -30,6 +31,7 @@ class Summer:
         self.mesh = parallel.make_mesh(jax.local_devices())
         self.model = model._replace(arrays=parallel.replicate(model.arrays, self.mesh))
         self.protocol, self.views = protocol, 2 if protocol.flip else 1
+        self._capacities: set[tuple[int, ...]] = set()
         self.batch = 1
         if protocol.window and self.mesh.devices.flat[0].platform != "cpu":
             self.batch = min(max(_BATCH_PIXELS // (self.views * protocol.window**2), 1), 4)
@@ -38,8 +40,11 @@ class Summer:
         """Each block's sum over its scales: (devices, tiles, TILE, TILE, classes). No block affects another."""
         needed = max(math.prod(block.grid) for block in blocks)
         count = min(capacity(needed, 1), max(needed, affordable_tiles(self.model.classes)))
-        tiles = _zeros((self.mesh.size, count, TILE, TILE, self.model.classes), self.mesh)()
         pixels = self._pixels(blocks)
+        if (count, *pixels.shape) not in self._capacities:  # compiling for it would leave the kept buffers in pieces
+            self._capacities.add((count, *pixels.shape))
+            return_freed_memory()
+        tiles = _zeros((self.mesh.size, count, TILE, TILE, self.model.classes), self.mesh)()
         # A block's sum keeps its own order, whichever shapes the other blocks have.
         for shape in sorted({_shape_of(window) for block in blocks for window in block.windows}):
             room = self._room(shape)
